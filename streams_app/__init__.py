@@ -1,0 +1,27 @@
+"""Transactional events for Django on Redis Streams."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from streams_app.errors import InvalidEvent, Reject, Retry
+from streams_app.event import Event
+
+if TYPE_CHECKING:
+    from streams_app.publishing.tracking.capture import muted
+    from streams_app.publishing.tracking.queryset import TrackedQuerySet
+    from streams_app.stream import Stream
+
+__all__ = ["Event", "InvalidEvent", "Reject", "Retry", "Stream", "TrackedQuerySet", "muted"]
+
+# Django imports this package before models may be defined, and these names need models.
+_LAZY = {
+    "Stream": "streams_app.stream",
+    "TrackedQuerySet": "streams_app.publishing.tracking.queryset",
+    "muted": "streams_app.publishing.tracking.capture",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,119 @@
+"""Is it healthy?"""
+
+from typing import Any
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse, HttpResponseNotAllowed
+from django.shortcuts import redirect
+from django.urls import URLPattern
+from django.utils.translation import gettext as _
+
+from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, actor
+from streams_app.broker import Broker
+from streams_app.conf import get_settings
+from streams_app.errors import Refused
+from streams_app.operations import groups, health, status
+from streams_app.storage import tallies
+from streams_app.storage.databases import home_alias
+
+CHART_HEIGHT = 24
+_NOTHING = [0] * tallies.HOUR
+
+
+def _chart(good: list[int], bad: list[int]) -> dict[str, Any]:
+    """One bar for each minute, as SVG paths, with failures stacked on top."""
+    tallest = max(map(sum, zip(good, bad, strict=True))) or 1
+    good_path = bad_path = ""
+    for minute, counts in enumerate(zip(good, bad, strict=True)):
+        low, high = (max(count * CHART_HEIGHT // tallest, 2) if count else 0 for count in counts)
+        low = min(low, CHART_HEIGHT - high)
+        good_path += f"M{minute * 2 + 1} {CHART_HEIGHT}v-{low}" if low else ""
+        bad_path += f"M{minute * 2 + 1} {CHART_HEIGHT - low}v-{high}" if high else ""
+    return {"good_path": good_path, "bad_path": bad_path, "good": sum(good), "bad": sum(bad)}
+
+
+class OverviewAdmin(StreamsAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            self.route("", self._overview_view, "changelist"),
+            self.route("pause/", self._pause_view, "pause", verb="pause"),
+        ]
+
+    def _overview_view(self, request: HttpRequest) -> HttpResponse:
+        with Broker(PAGE_TIMEOUT) as broker:
+            now = status.collect(broker)
+        hour = tallies.last_hour()
+        problems = health.problems(now, health.Thresholds(age=get_settings().alert_age))
+        rows = {
+            f"{g.stream}/{g.name}": self._group_row(request, g, hour, problems) for g in now.groups
+        }
+        streams = [
+            {
+                "status": stream,
+                "age": health.duration(stream.unsent_age),
+                "groups": [rows[f"{stream.name}/{name}"] for name in stream.groups],
+                "chart": _chart(hour.get((stream.name, "", "sent"), _NOTHING), _NOTHING),
+                "losses": sum(hour.get((stream.name, "", "loss"), ())),
+                "resent": sum(hour.get((stream.name, "", "resent"), ())),
+                "outbox_url": self.url_if_allowed(request, "outboxevent", stream=stream.name),
+                "scheduled_url": self.url_if_allowed(request, "scheduledevent", stream=stream.name),
+            }
+            for stream in now.streams.values()
+        ]
+        links = {"dead": "dead_url", "age": "pending_url", "pending": "pending_url"}
+        return self.render(
+            request,
+            "overview",
+            _("Streams overview"),
+            now=now,
+            streams=streams,
+            problems=[
+                (p, rows[p.subject][links[p.code]] if p.code in links else "") for p in problems
+            ],
+            healthy=not any(problem.urgent for problem in problems),
+            pause_url=self.may(request, "pause") and self.url("overview", "pause"),
+            timeline_url=self.url_if_allowed(request, "timeline"),
+        )
+
+    def _group_row(
+        self,
+        request: HttpRequest,
+        group: status.GroupStatus,
+        hour: Any,
+        problems: list[health.Problem],
+    ) -> dict[str, Any]:
+        def series(outcome: str) -> list[int]:
+            return list(hour.get((group.stream, group.name, outcome), _NOTHING))
+
+        scope: dict[str, Any] = {"stream": group.stream, "group": group.name}
+        stored: dict[str, Any] = scope | {
+            "database": None if group.database == home_alias() else group.database
+        }
+        failed = [a + b for a, b in zip(series("retrying"), series("dead"), strict=True)]
+        return {
+            "status": group,
+            "age": health.duration(group.oldest_age),
+            "chart": _chart(series("processed"), failed),
+            "duplicates": sum(series("duplicate")),
+            "trouble": {p.code for p in problems if p.subject == f"{group.stream}/{group.name}"},
+            "pending_url": self.url_if_allowed(request, "pendingentry", **scope),
+            "retrying_url": self.url_if_allowed(request, "failedevent", **stored),
+            "dead_url": self.url_if_allowed(request, "deadletter", "causes", **stored),
+        }
+
+    def _pause_view(self, request: HttpRequest) -> HttpResponse:
+        if request.method != "POST":
+            return HttpResponseNotAllowed(["POST"])
+        stream, name = request.POST.get("stream", ""), request.POST.get("group", "")
+        paused = request.POST.get("paused") == "1"
+        try:
+            groups.set_paused(stream, name, actor(request), paused=paused)
+            text = (
+                _("Paused %(group)s. Running handlers will finish.")
+                if paused
+                else _("Resumed %(group)s.")
+            )
+            self.message_user(request, text % {"group": f"{stream}/{name}"}, messages.SUCCESS)
+        except Refused as error:
+            self.message_user(request, str(error), messages.ERROR)
+        return redirect(self.url("overview"))

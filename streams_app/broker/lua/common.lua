@@ -1,0 +1,58 @@
+-- Put in front of every script. KEYS[1] is always the only key.
+local key = KEYS[1]
+
+local function to_map(flat)
+  local map = {}
+  for i = 1, #flat, 2 do map[flat[i]] = flat[i + 1] end
+  return map
+end
+
+-- The parts of an ID can pass 2^53, so they are compared as text.
+local function id_less(a, b)
+  local a_ms, a_seq = string.match(a, '(%d+)-(%d+)')
+  local b_ms, b_seq = string.match(b, '(%d+)-(%d+)')
+  if a_ms == b_ms then a_ms, b_ms = a_seq, b_seq end
+  return #a_ms < #b_ms or (#a_ms == #b_ms and a_ms < b_ms)
+end
+
+local function fields_of(id)
+  local entry = redis.call('XRANGE', key, id, id)[1]
+  return entry and entry[2]
+end
+
+-- After a failover the same entry ID can belong to another event, so the event ID must match too.
+local function holds(id, event_id)
+  local fields = fields_of(id)
+  return fields ~= nil and fields[4] == event_id
+end
+
+local function holds_all(from, to)
+  for i = from, to, 2 do
+    if not holds(ARGV[i], ARGV[i + 1]) then return false end
+  end
+  return true
+end
+
+local function stream_info()
+  if redis.call('EXISTS', key) == 0 then return nil end
+  return to_map(redis.call('XINFO', 'STREAM', key))
+end
+
+local function group_states()
+  local groups = {}
+  for i, flat in ipairs(redis.call('XINFO', 'GROUPS', key)) do
+    local group = to_map(flat)
+    if group.pending > 0 then
+      group.oldest = redis.call('XPENDING', key, group.name, '-', '+', 1)[1][1]
+    end
+    groups[i] = group
+  end
+  return groups
+end
+
+-- XCLAIM would steal an entry back from a new owner, and silently drop a deleted one.
+local function owned(group, consumer, id)
+  local row = redis.call('XPENDING', key, group, id, id, 1)[1]
+  if row and row[2] == consumer and fields_of(id) then return row end
+end
+

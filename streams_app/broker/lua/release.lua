@@ -1,0 +1,13 @@
+-- Hand entries back, looking idle since 1970 so that the next claim takes them.
+-- ARGV: group, consumer, the consumer for released entries, 1 if they may have started, entry IDs.
+-- Returns the number released.
+local released = 0
+for i = 5, #ARGV do
+  local row = owned(ARGV[1], ARGV[2], ARGV[i])
+  if row then
+    local deliveries = ARGV[4] == '1' and row[4] or math.max(row[4] - 1, 0)
+    redis.call('XCLAIM', key, ARGV[1], ARGV[3], 0, ARGV[i], 'TIME', 1, 'RETRYCOUNT', deliveries, 'JUSTID')
+    released = released + 1
+  end
+end
+return released

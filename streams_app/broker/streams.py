@@ -1,0 +1,168 @@
+"""Operations on one Redis key that belong to no single group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from streams_app.broker.connection import LONGEST_BLOCK, Broker
+from streams_app.codec import Message, wire_time
+from streams_app.conf import get_settings
+from streams_app.entries import Entry, id_order, to_entry_id, to_position
+from streams_app.hashing import UNPARTITIONED
+
+FIRST_ID = "0-0"
+
+
+def key_name(stream: str, partition: int) -> str:
+    name = get_settings().key_prefix + stream
+    return name if partition == UNPARTITIONED else f"{name}:{partition}"
+
+
+def block_milliseconds(seconds: float) -> int:
+    return max(1, round(min(seconds, LONGEST_BLOCK) * 1000))
+
+
+def to_text(name: bytes) -> str:
+    return name.decode(errors="backslashreplace")
+
+
+class Anchor(NamedTuple):
+    """An entry that the outbox expects to find in Redis."""
+
+    position: int
+    event_id: str
+
+
+def _anchor_arguments(anchors: Sequence[Anchor]) -> list[str]:
+    return [part for anchor in anchors for part in (to_entry_id(anchor.position), anchor.event_id)]
+
+
+@dataclass(frozen=True)
+class GroupState:
+    last_delivered: str
+    pending: int
+    oldest_pending: str | None
+    # Redis's own estimate of the backlog. It can be missing, or wrong after trimming.
+    lag: int | None
+
+    @property
+    def acknowledged(self) -> int:
+        """The position up to which the group needs nothing more."""
+        if self.oldest_pending:
+            return to_position(self.oldest_pending) - 1
+        return to_position(self.last_delivered)
+
+
+@dataclass(frozen=True)
+class KeyState:
+    """One atomic look at a key."""
+
+    intact: bool
+    length: int
+    first_id: str | None
+    last_id: str
+    groups: dict[str, GroupState]
+
+    def acknowledged_by_all(self, known_groups: set[str]) -> int | None:
+        """None with no group at all. A known group that Redis lacks has acknowledged nothing."""
+        if known_groups - self.groups.keys():
+            return 0
+        return min((group.acknowledged for group in self.groups.values()), default=None)
+
+    def groups_blocking_trim(self, known_groups: set[str], keep: int, before: int) -> list[str]:
+        """The groups that still need entries older than `before`, on a key that is too long."""
+        if self.length <= keep * 1.1 + 200 or self.first_id is None:
+            return []
+        first = to_position(self.first_id)
+        reached = {name: group.acknowledged for name, group in self.groups.items()}
+        behind = min(before, to_position(self.last_id))
+        return sorted(n for n in known_groups if max(reached.get(n, 0), first) < behind)
+
+
+class PendingInfo(NamedTuple):
+    entry: Entry
+    consumer: str
+    idle: float
+    deliveries: int
+
+
+class StreamKey:
+    def __init__(self, broker: Broker, stream: str, partition: int) -> None:
+        self.broker = broker
+        self.partition = partition
+        self.name = key_name(stream, partition)
+
+    def call(self, command: str, *arguments: Any) -> Any:
+        return self.broker.call(self.name, *command.split(), self.name, *arguments)
+
+    def run(self, script: str, *arguments: Any) -> Any:
+        return self.broker.run(script, self.name, *arguments)
+
+    def append(
+        self, messages: Sequence[Message], anchors: Sequence[Anchor], after: int
+    ) -> int | None:
+        """Return the first of the consecutive new positions, or None if an anchor is gone."""
+        arguments: list[Any] = [*id_order(to_entry_id(after)), self.broker.settings.source]
+        arguments += [len(anchors), *_anchor_arguments(anchors)]
+        for event_id, type_, key, business_id, time, data, previous, traceparent in messages:
+            arguments += (event_id, type_, key, wire_time(time), business_id, data)
+            arguments += (previous, traceparent)
+        first = self.run("append", *arguments)
+        return None if first is None else to_position(first.decode())
+
+    def inspect(self, anchors: Sequence[Anchor] = ()) -> KeyState:
+        intact, length, first, last, groups = self.run("inspect", *_anchor_arguments(anchors))
+        states = {
+            to_text(name): GroupState(delivered.decode(), pending, oldest and oldest.decode(), lag)
+            for name, delivered, pending, oldest, lag in groups
+        }
+        return KeyState(bool(intact), length, first and first.decode(), last.decode(), states)
+
+    def present(self, anchors: Sequence[Anchor]) -> list[bool]:
+        return [bool(found) for found in self.run("probe", *_anchor_arguments(anchors))]
+
+    def trim(self, through: int, keep: int | None, known_groups: set[str]) -> int:
+        """Trim one batch, but nothing past `through` or that any group needs.
+
+        With `keep=None` all that may go is trimmed at once, to the exact entry.
+        """
+        keep_argument = -1 if keep is None else keep
+        return int(self.run("trim", to_entry_id(through + 1), keep_argument, *known_groups))
+
+    def entries(self, start: str = "-", end: str = "+", count: int = 100) -> list[Entry]:
+        reply = self.call("XRANGE", start, end, "COUNT", count)
+        return [Entry(self.partition, entry_id.decode(), fields) for entry_id, fields in reply]
+
+    def newest(self, count: int) -> list[Entry]:
+        reply = self.call("XREVRANGE", "+", "-", "COUNT", count)
+        return [Entry(self.partition, id_.decode(), fields) for id_, fields in reversed(reply)]
+
+    def count_between(self, start: str, end: str, most: int) -> int:
+        """Count up to `most` entries, in short scripts that leave Redis free in between."""
+        total = 0
+        while total < most:
+            count, last = self.run("count", start, end)
+            total += count
+            if last is None:
+                break
+            start = f"({last.decode()}"
+        return total
+
+    def pending(
+        self, group: str, start: str, count: int, idle: float = 0, consumer: str = ""
+    ) -> list[PendingInfo]:
+        """A deleted entry comes with no fields."""
+        reply = self.run("pending", group, int(idle * 1000), start, count, consumer)
+        return [
+            PendingInfo(
+                Entry(self.partition, entry_id.decode(), fields), to_text(owner), ms / 1000, times
+            )
+            for entry_id, owner, ms, times, fields in reply
+        ]
+
+    def remove_consumers(self, group: str, idle: float, live_workers: Sequence[str]) -> int:
+        return int(self.run("remove_consumers", group, int(idle * 1000), *live_workers))
+
+    def destroy_group(self, group: str) -> None:
+        if group in self.inspect().groups:
+            self.call("XGROUP DESTROY", group)

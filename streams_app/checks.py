@@ -1,0 +1,197 @@
+"""System checks. Only those of `check --deploy` contact Redis."""
+
+from collections.abc import Iterable, Iterator
+from itertools import combinations
+from typing import Any
+
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning, register
+from django.db import connections, router
+
+from streams_app.broker import Broker, server
+from streams_app.broker.connection import option_problem
+from streams_app.conf import read_settings
+from streams_app.declarations import Group, patterns_overlap, registry
+from streams_app.errors import BrokerError
+from streams_app.models import ProcessedEvent
+from streams_app.publishing.tracking import hooks
+from streams_app.publishing.tracking.queryset import TrackedQuerySet
+from streams_app.publishing.tracking.tracker import Tracker
+from streams_app.storage.databases import group_aliases
+from streams_app.storage.sql import SUPPORTED_VENDORS
+from streams_app.text import suggest
+
+TAG = "streams"
+
+
+@register(TAG)
+def check_settings(**kwargs: Any) -> list[CheckMessage]:
+    problems = read_settings()[1]
+    if not problems and (problem := option_problem()):
+        problems = [problem]
+    return [Error(problem, id="streams_app.E001") for problem in problems]
+
+
+@register(TAG)
+def check_declarations(**kwargs: Any) -> list[CheckMessage]:
+    messages = list(_name_clashes())
+    for group in registry.all_groups():
+        messages += _check_group(group)
+    for tracker in hooks.declared:
+        messages += _check_tracker(tracker)
+    return messages
+
+
+def _differing_only_in_case(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    return ((a, b) for a, b in combinations(names, 2) if a.lower() == b.lower())
+
+
+def _name_clashes() -> Iterator[CheckMessage]:
+    for names in (registry.streams, map(str, registry.all_groups())):
+        for first, second in _differing_only_in_case(names):
+            text = f"{first} and {second} differ only in case, which MySQL cannot tell apart."
+            yield Error(text, hint="Rename one.", id="streams_app.E002")
+    for name in registry.streams:
+        base, _, suffix = name.rpartition(":")
+        if suffix.isdecimal() and registry.options_of(base).partitions > 1:
+            text = f"Stream {name!r} has the Redis key of a partition of {base!r}."
+            yield Error(text, hint="Rename one.", id="streams_app.E002")
+
+
+def _check_group(group: Group) -> Iterator[CheckMessage]:
+    for first, second in combinations(group.handlers, 2):
+        for a, b in ((a, b) for a in first.types for b in second.types if patterns_overlap(a, b)):
+            yield Error(
+                f"In group {group}, {first.name} ({a!r}) and {second.name} ({b!r}) "
+                "can match the same event type.",
+                hint="A group has one handler per type. Give one of them a group of its own.",
+                id="streams_app.E003",
+            )
+    if not group.handlers:
+        with_handlers = [other.name for other in registry.groups() if other.stream == group.stream]
+        text = f"Group {group} has options but no handler.{suggest(group.name, with_handlers)}"
+        yield Error(text, id="streams_app.E004")
+    alias = group.options.using
+    if alias not in settings.DATABASES or not router.allow_migrate_model(alias, ProcessedEvent):
+        yield Error(
+            f"Group {group} uses database {alias!r}, which cannot hold the streams_app tables."
+            + (suggest(alias, settings.DATABASES) if alias not in settings.DATABASES else ""),
+            hint="Check DATABASES, and that your routers allow migrating streams_app there.",
+            id="streams_app.E005",
+        )
+    stream = group.stream
+    if stream.reads_flat_entries and not stream.type_field and not group.handler_for(""):
+        yield Warning(
+            f"Stream {stream.name!r} has no type_field, so group {group.name!r} "
+            "skips its flat entries.",
+            hint='Set type_field, or handle "*".',
+            id="streams_app.W001",
+        )
+
+
+def _publishes_bulk_writes(model: Any) -> bool:
+    return isinstance(model._default_manager.all(), TrackedQuerySet)
+
+
+def _check_tracker(tracker: Tracker) -> Iterator[CheckMessage]:
+    if problem := tracker.problem():
+        yield Error(problem, obj=tracker.model, id="streams_app.E006")
+        return
+    use_queryset = "Give it `objects = TrackedQuerySet.as_manager()`"
+    for field in tracker.many_to_many.values():
+        through = field.remote_field.through
+        if not _publishes_bulk_writes(through):
+            text = f"{tracker}: add() on {field.name!r} would publish nothing."
+            yield Error(text, hint=f"{use_queryset}.", obj=through, id="streams_app.E007")
+    if not tracker.bulk:
+        return
+    family = [m for m in tracker.model._meta.apps.get_models() if _writes_rows_of(m, tracker)]
+    for model in family:
+        if not _publishes_bulk_writes(model):
+            yield Error(
+                f"{tracker}: update(), bulk_create() and bulk_update() would publish nothing.",
+                hint=f"{use_queryset}, or pass bulk=False if that is intended.",
+                obj=model,
+                id="streams_app.E007",
+            )
+    relations = [*tracker.model._meta.concrete_fields]
+    for field in tracker.many_to_many.values():
+        relations += field.remote_field.through._meta.concrete_fields
+    for field in relations:
+        action = getattr(getattr(field.remote_field, "on_delete", None), "__name__", "")
+        if action == "DB_CASCADE" or (
+            action.startswith("DB_") and tracker.affected_by([field.name])
+        ):
+            yield Error(
+                f"{tracker}: {action} changes rows inside the database, where no hook sees it.",
+                hint=f"Use {action.removeprefix('DB_')}, or pass bulk=False if that is intended.",
+                obj=field,
+                id="streams_app.E008",
+            )
+
+
+def _writes_rows_of(model: Any, tracker: Tracker) -> bool:
+    if issubclass(model, tracker.model._meta.concrete_model):  # type: ignore[arg-type]
+        return True
+    inherited = {field.model for field in tracker.fields.values()}
+    return any(issubclass(model, parent) for parent in inherited)
+
+
+@register(TAG)
+def check_databases(**kwargs: Any) -> list[CheckMessage]:
+    messages: list[CheckMessage] = []
+    for alias in (alias for alias in group_aliases() if alias in settings.DATABASES):
+        connection = connections[alias]
+        mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
+        if connection.vendor not in SUPPORTED_VENDORS:
+            text = f"Database {alias!r} is not PostgreSQL, MySQL, MariaDB or SQLite."
+            messages.append(Error(text, id="streams_app.E009"))
+        elif connection.vendor == "sqlite" and mode.upper() not in ("IMMEDIATE", "EXCLUSIVE"):
+            messages.append(
+                Warning(
+                    f"With a worker writing to SQLite database {alias!r}, your own transactions "
+                    'can fail with "database is locked".',
+                    hint='Add "OPTIONS": {"transaction_mode": "IMMEDIATE"} to its settings.',
+                    id="streams_app.W002",
+                )
+            )
+    return messages
+
+
+@register(TAG, deploy=True)
+def check_redis(**kwargs: Any) -> list[CheckMessage]:
+    if check_settings():
+        return []
+    try:
+        with Broker() as broker:
+            servers = server.describe_servers(broker)
+    except BrokerError as error:
+        return [Warning(f"Redis's configuration was not checked. {error}", id="streams_app.W003")]
+    messages: list[CheckMessage] = []
+    policies = {info.eviction_policy for info in servers}
+    if None in policies:
+        messages.append(
+            Warning(
+                "Redis would not report its configuration.",
+                hint="Make sure that it has maxmemory-policy noeviction and appendonly yes.",
+                id="streams_app.W003",
+            )
+        )
+    # The volatile policies evict only keys with an expiry, which streams do not have.
+    for policy in sorted(p for p in policies if p and p.startswith("allkeys")):
+        messages.append(
+            Warning(
+                f"Redis has maxmemory-policy {policy}, so it may evict whole streams.",
+                hint="Use noeviction. Entries from other producers cannot be resent.",
+                id="streams_app.W004",
+            )
+        )
+    if any(info.append_only is False for info in servers):
+        messages.append(
+            Warning(
+                "Redis has no append-only file, so a restart loses its latest entries.",
+                hint="Set appendonly yes. Entries from other producers cannot be resent.",
+                id="streams_app.W005",
+            )
+        )
+    return messages

@@ -1,0 +1,198 @@
+"""`settings.STREAMS`, validated."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.conf import settings as django_settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+
+from streams_app.clock import to_seconds
+
+DAY = 86400.0
+
+
+class SecretURL(str):
+    """Django's error pages and mails show the `repr` of each setting, password and all."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "'********'"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    redis_url: str = field(default="redis://localhost:6379/0", repr=False)
+    redis_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    redis_timeout: float = 5.0
+    cluster: bool = False
+    sentinels: Sequence[tuple[str, int]] = ()
+    sentinel_service: str = ""
+    sentinel_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    key_prefix: str = ""
+    source: str = "streams_app"
+    claim_after: float = 30.0
+    wake_timeout: float = 0.25
+    wake_in_tests: bool = False
+    housekeeping_every: float = 10.0
+    keep_outbox: float = 7 * DAY
+    keep_processed: float = 30 * DAY
+    keep_business_ids: float | None = None
+    alert_age: float = 300.0
+    mask_fields: Sequence[str] = (
+        "password",
+        "passwd",
+        "token",
+        "secret",
+        "api_key",
+        "private_key",
+        "authorization",
+    )
+
+    @property
+    def heartbeat_every(self) -> float:
+        return min(self.claim_after / 4, 5.0)
+
+    @property
+    def relay_lease(self) -> float:
+        return min(self.claim_after, 6.0)
+
+
+def _of_type(kind: type, description: str) -> Callable[[Any, str], Any]:
+    def clean(value: Any, name: str) -> Any:
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be {description}, not {type(value).__name__}.")
+        return value
+
+    return clean
+
+
+_text = _of_type(str, "a string")
+_flag = _of_type(bool, "True or False")
+_options = _of_type(Mapping, "a dict")
+
+
+def _seconds(minimum: float) -> Callable[[Any, str], float]:
+    def clean(value: Any, name: str) -> float:
+        seconds = to_seconds(value, name)
+        if seconds < minimum:
+            raise ValueError(f"{name} must be at least {minimum:g} (seconds), not {value!r}.")
+        return seconds
+
+    return clean
+
+
+def _list(value: Any, name: str) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{name} must be a list, not {type(value).__name__}.")
+    return value
+
+
+def _source(value: Any, name: str) -> str:
+    if not 1 <= len(_text(value, name)) <= 255:
+        raise ValueError(f"{name} must have 1 to 255 characters.")
+    return str(value)
+
+
+def _url(value: Any, name: str) -> str:
+    # No message repeats any part of the URL: in a malformed one, any part may be the password.
+    url = _text(value, name).strip()
+    if not url.startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError(
+            f"{name} must start with redis://, rediss:// or unix://, as in redis://localhost:6379/0."
+        )
+    try:
+        parts = urlsplit(url)
+        usable = parts.port != 0 and not parts.fragment
+    except ValueError:
+        usable = False
+    if not usable or not (parts.path if parts.scheme == "unix" else parts.hostname):
+        raise ValueError(
+            f"{name} has no valid host and port. Write it as redis://user:password@host:6379/0, "
+            "and percent-encode any / ? # or @ in the password."
+        )
+    database = parts.path.strip("/")
+    if parts.scheme != "unix" and database and not database.isdecimal():
+        raise ValueError(f"{name} must end in a database number, as in redis://localhost:6379/0.")
+    return SecretURL(url)
+
+
+def _sentinels(value: Any, name: str) -> list[tuple[str, int]]:
+    addresses = []
+    for item in _list(value, name):
+        pair = item.strip().rsplit(":", 1) if isinstance(item, str) else item
+        if not isinstance(pair, list | tuple) or len(pair) != 2 or not str(pair[1]).isdecimal():
+            raise ValueError(f'Each of {name} must be "host:port" or (host, port).')
+        addresses.append((str(pair[0]).strip("[]"), int(pair[1])))
+    return addresses
+
+
+_CLEANERS: dict[str, Callable[[Any, str], Any]] = {
+    "REDIS_URL": _url,
+    "REDIS_OPTIONS": _options,
+    "REDIS_TIMEOUT": _seconds(0.1),
+    "CLUSTER": _flag,
+    "SENTINELS": _sentinels,
+    "SENTINEL_SERVICE": _text,
+    "SENTINEL_OPTIONS": _options,
+    "KEY_PREFIX": _text,
+    "SOURCE": _source,
+    "CLAIM_AFTER": _seconds(0.5),
+    "WAKE_TIMEOUT": _seconds(0.01),
+    "WAKE_IN_TESTS": _flag,
+    "HOUSEKEEPING_EVERY": _seconds(0.1),
+    "KEEP_OUTBOX": _seconds(0),
+    "KEEP_PROCESSED": _seconds(0),
+    "KEEP_BUSINESS_IDS": lambda value, name: None if value is None else to_seconds(value, name),
+    "ALERT_AGE": _seconds(0),
+    "MASK_FIELDS": lambda value, name: tuple(_text(word, name) for word in _list(value, name)),
+}
+
+
+def read_settings() -> tuple[Settings, list[str]]:
+    """Return the valid settings, and a message for each one that is not."""
+    given = getattr(django_settings, "STREAMS", {})
+    if not isinstance(given, Mapping):
+        return Settings(), [f"STREAMS must be a dict, not {type(given).__name__}."]
+    values, problems = {}, []
+    for name, value in given.items():
+        if name not in _CLEANERS:
+            nearest = get_close_matches(str(name).upper(), _CLEANERS, n=1, cutoff=0)[0]
+            problems.append(f"STREAMS has no setting {name!r}. Did you mean {nearest!r}?")
+            continue
+        try:
+            values[name.lower()] = _CLEANERS[name](value, f"STREAMS[{name!r}]")
+        except (TypeError, ValueError) as error:
+            problems.append(str(error))
+    result = Settings(**values)
+    if bool(result.sentinels) != bool(result.sentinel_service):
+        problems.append("STREAMS needs both 'SENTINELS' and 'SENTINEL_SERVICE', or neither.")
+    if result.sentinels and result.cluster:
+        problems.append("STREAMS cannot have both 'SENTINELS' and 'CLUSTER'.")
+    return result, problems
+
+
+@cache
+def get_settings() -> Settings:
+    result, problems = read_settings()
+    if problems:
+        raise ImproperlyConfigured(" ".join(problems))
+    return result
+
+
+def hide_url_from_error_reports() -> None:
+    given = getattr(django_settings, "STREAMS", None)
+    if isinstance(given, dict) and isinstance(given.get("REDIS_URL"), str):
+        given["REDIS_URL"] = SecretURL(given["REDIS_URL"])
+
+
+@receiver(setting_changed)
+def _forget_settings(setting: str, **kwargs: Any) -> None:
+    if setting == "STREAMS":
+        get_settings.cache_clear()

@@ -1,0 +1,156 @@
+"""What `streams.py` modules declare. Nothing here touches a database or Redis."""
+
+import random
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache, cached_property
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from streams_app.event import Event
+
+MAX_NAME = 100
+MAX_PARTITIONS = 256
+MAX_BATCH = 1000
+_NAME = re.compile(r"[\w.:{}/@-]+")
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ImproperlyConfigured(message)
+
+
+def require_name(name: object, what: str) -> None:
+    require(
+        isinstance(name, str) and len(name) <= MAX_NAME and _NAME.fullmatch(name),
+        f"A {what} name must be 1 to {MAX_NAME} letters, digits or _ . : - / @ {{ }}, "
+        f"not {name!r}.",
+    )
+
+
+def require_count(value: object, what: str, most: int) -> None:
+    require(
+        type(value) is int and 1 <= value <= most,
+        f"{what} must be a whole number from 1 to {most:,}, not {value!r}.",
+    )
+
+
+def matches(event_type: str, patterns: Sequence[str]) -> bool:
+    """Only `*` and `?` are special in a pattern."""
+    return any(fnmatchcase(event_type, pattern.replace("[", "[[]")) for pattern in patterns)
+
+
+def patterns_overlap(first: str, second: str) -> bool:
+    """Whether some event type matches both globs."""
+
+    @cache
+    def meet(i: int, j: int) -> bool:
+        a, b = first[i : i + 1], second[j : j + 1]
+        if "*" in (a, b):
+            return (bool(a) and meet(i + 1, j)) or (bool(b) and meet(i, j + 1))
+        if not a or not b:
+            return a == b
+        return (a == b or "?" in (a, b)) and meet(i + 1, j + 1)
+
+    return meet(0, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamOptions:
+    name: str
+    partitions: int = 1
+    keep: int = 100_000
+    type_field: str | None = None
+    business_id_field: str | None = None
+    key_field: str | None = None
+
+    @cached_property
+    def reads_flat_entries(self) -> bool:
+        return bool(self.type_field or self.business_id_field or self.key_field)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Handler:
+    function: Callable[..., Any]
+    types: tuple[str, ...]
+    once_per: str | Callable[[Event], Any] | None
+    max_attempts: int
+    backoff: tuple[float, ...]
+    timeout: float
+    atomic: bool
+    batch: int | None
+    on_dead: Callable[[Event, Exception], Any] | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.__module__}.{getattr(self.function, '__qualname__', 'handler')}"
+
+    def wait_after(self, attempt: int) -> float:
+        return self.backoff[min(attempt, len(self.backoff)) - 1] * random.uniform(0.8, 1.2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupOptions:
+    start: str = "oldest"
+    ordered: bool = True
+    strict: bool = False
+    using: str = "default"
+
+
+@dataclass(kw_only=True, eq=False)
+class Group:
+    stream: StreamOptions
+    name: str
+    options: GroupOptions = field(default_factory=GroupOptions)
+    configured: bool = False
+    handlers: list[Handler] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{self.stream.name}/{self.name}"
+
+    @property
+    def subscriptions(self) -> list[str]:
+        return sorted({pattern for handler in self.handlers for pattern in handler.types})
+
+    def handler_for(self, event_type: str) -> Handler | None:
+        for handler in self.handlers:
+            if event_type in handler.types or matches(event_type, handler.types):
+                return handler
+        return None
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.streams: dict[str, StreamOptions] = {}
+        self._groups: dict[tuple[str, str], Group] = {}
+
+    def add_stream(self, options: StreamOptions) -> None:
+        earlier = self.streams.setdefault(options.name, options)
+        require(
+            earlier == options,
+            f"Stream {options.name!r} is declared twice with different options. "
+            "Declare it once and import it.",
+        )
+
+    def options_of(self, stream: str) -> StreamOptions:
+        return self.streams.get(stream) or StreamOptions(name=stream)
+
+    def declare_group(self, stream: StreamOptions, name: str) -> Group:
+        require_name(name, "group")
+        return self._groups.setdefault((stream.name, name), Group(stream=stream, name=name))
+
+    def find_group(self, stream: str, name: str) -> Group | None:
+        return self._groups.get((stream, name))
+
+    def all_groups(self) -> Iterator[Group]:
+        return iter(list(self._groups.values()))
+
+    def groups(self) -> list[Group]:
+        """The groups that can run. One without handlers would acknowledge everything unhandled."""
+        return [group for group in self._groups.values() if group.handlers]
+
+
+registry = Registry()

@@ -1,0 +1,63 @@
+from datetime import timedelta
+
+from streams_app.clock import to_seconds
+
+
+class Retry(Exception):
+    """Raised by a handler: roll back and try again, `after` seconds or by the usual backoff."""
+
+    def __init__(self, after: float | timedelta | None = None) -> None:
+        self.after = None if after is None else to_seconds(after, "Retry(after=)")
+        super().__init__("the handler asked to be run again")
+
+
+class Reject(Exception):
+    """Raised by a handler: roll back and make the event a dead letter now."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        super().__init__(reason)
+
+
+class InvalidEvent(ValueError):
+    """An event cannot be published as given, or an entry cannot be read as an event."""
+
+
+class Conflict(Exception):
+    """A business ID that was already applied came back with different data."""
+
+
+class NotCommitted(Exception):
+    """A handler returned normally from a transaction that could no longer commit."""
+
+
+class HandlerTimeout(Exception):
+    """A handler ran past its `timeout`."""
+
+
+class WorkerCrashed(Exception):
+    """A process died while running only this event."""
+
+
+class MovedByOperator(Exception):
+    """An operator made the event a dead letter."""
+
+
+class Refused(Exception):
+    """An operation cannot be done as asked. The message is written for the operator."""
+
+
+class BrokerError(Exception):
+    """Redis did not carry out a command, or may not have."""
+
+
+class BrokerUnavailable(BrokerError):
+    """Redis cannot be reached."""
+
+
+class BrokerLoginFailed(BrokerUnavailable):
+    """Redis turned down the user name or password."""
+
+
+class GroupMissing(BrokerError):
+    """The consumer group, or its whole stream, is not in Redis."""

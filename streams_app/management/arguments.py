@@ -1,0 +1,73 @@
+"""Argument types that the commands share."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from datetime import UTC, date, datetime, time, timedelta
+
+from django.utils import timezone
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_DURATION = re.compile(
+    r"(\d{1,9}(?:\.\d+)?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?)",
+    re.IGNORECASE,
+)
+
+
+def whole_number(least: int, most: int = 10**15) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        digits = text.strip().replace("_", "")
+        if not digits.isdecimal() or len(digits) > 16 or not least <= int(digits) <= most:
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")
+        return int(digits)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    found = _DURATION.fullmatch(text.strip()) or _DURATION.fullmatch(text.strip() + "s")
+    if not found:
+        raise ArgumentTypeError(f"{text!r} is not a duration such as 90, 90s, 5m, 2h or 1d")
+    return float(found[1]) * _UNITS[found[2][0].lower()]
+
+
+def _moment(text: str, time_of_day: time) -> datetime:
+    text = text.strip()
+    try:
+        if _DURATION.fullmatch(ago := text.removesuffix(" ago")):
+            return datetime.now(UTC) - timedelta(seconds=seconds(ago))
+        if len(text) <= len("2027-01-31"):
+            moment = datetime.combine(date.fromisoformat(text), time_of_day)
+        else:
+            moment = datetime.fromisoformat(text.upper().replace(" UTC", "Z"))
+    except (ValueError, OverflowError):
+        raise ArgumentTypeError(
+            f"{text!r} is not a time such as 2027-01-31, '2027-01-31 09:30', "
+            "2027-01-31T09:30:00Z, or 2h for two hours ago"
+        ) from None
+    if timezone.is_aware(moment):
+        return moment
+    local = timezone.make_aware(moment)
+    if local.utcoffset() != local.replace(fold=1).utcoffset():
+        raise ArgumentTypeError(f"the clocks change at {text!r}; add its offset, such as +01:00")
+    return local
+
+
+def start_time(text: str) -> datetime:
+    return _moment(text, time.min)
+
+
+def end_time(text: str) -> datetime:
+    """A bare date includes the whole day."""
+    return _moment(text, time.max)
+
+
+def worker_name(text: str) -> str:
+    if not re.fullmatch(r"[\w.:@-]{1,100}", text):
+        raise ArgumentTypeError("a name is 1 to 100 letters, digits or _ . : @ -")
+    return text
+
+
+def address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    return host.strip("[]") or "127.0.0.1", whole_number(1, 65535)(port)

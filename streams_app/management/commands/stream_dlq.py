@@ -1,0 +1,173 @@
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from streams_app.errors import Refused
+from streams_app.management import arguments
+from streams_app.management.base import StreamsCommand, local_time
+from streams_app.models import DeadLetter
+from streams_app.operations import dead_letters, payloads
+from streams_app.operations.dead_letters import Rows
+from streams_app.operations.status import all_streams
+from streams_app.storage import directory
+from streams_app.storage.databases import outbox_aliases
+from streams_app.text import mask, printable, shorten, suggest
+
+_LOOKUPS = {
+    "ids": "id__in",
+    "stream": "stream",
+    "group": "group",
+    "type": "type",
+    "cause": "cause__contains",
+    "since": "updated_at__gte",
+    "until": "updated_at__lte",
+}
+
+
+class Command(StreamsCommand):
+    help = "List, show, replay, discard or export dead letters."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add = parser.add_argument
+        add("action", choices=["list", "show", "replay", "discard", "export"])
+        add("ids", nargs="*", type=arguments.whole_number(1), metavar="ID", help="From `list`.")
+        add("--stream")
+        add("--group")
+        add("--type")
+        add("--cause", help="Part of a cause, such as an exception's name.")
+        add("--business-id", "--key", dest="about", metavar="ID", help="A business ID or key.")
+        add("--since", type=arguments.start_time, help="Such as 2h, or '2027-01-31 09:30'.")
+        add("--until", type=arguments.end_time)
+        add("--database", help="Default: every database.")
+        add("--all", action="store_true", help="Act on all that match, without naming IDs.")
+        add("--dry-run", action="store_true", help="Say what would happen.")
+        add("--by-cause", action="store_true", help="With `list`: one line for each cause.")
+        add("--limit", type=arguments.whole_number(1), default=50, help="With `list`. Default: 50.")
+        add("--unmasked", action="store_true", help="With `show` or `export`: hide nothing.")
+
+    def run(self, **options: Any) -> None:
+        self.options = options
+        action, selections = options["action"], self._select()
+        if action == "list":
+            self._list(selections)
+        elif action == "export":
+            self._export(selections)
+        elif not options["ids"] and not options["all"]:
+            raise Refused(f"Give the IDs to {action}, or --all for all that match the filters.")
+        elif action == "show":
+            self._show(selections)
+        else:
+            self._change(action, selections)
+
+    def _select(self) -> list[Rows]:
+        options, aliases = self.options, outbox_aliases()
+        self._require_known("database", aliases)
+        filters = {
+            look: options[name]
+            for name, look in _LOOKUPS.items()
+            if options[name] not in (None, [])
+        }
+        selections = []
+        for alias in [options["database"]] if options["database"] else aliases:
+            rows = DeadLetter.objects.using(alias).filter(**filters)
+            if options["about"] is not None:
+                rows = rows.filter(dead_letters.about(options["about"]))
+            if rows.exists():
+                selections.append(rows)
+        if not selections:
+            self._require_known("stream", all_streams())
+            self._require_known("group", directory.group_records().values_list("name", flat=True))
+        if options["ids"]:
+            if len(selections) > 1:
+                raise Refused("More than one database has such an ID. Choose with --database.")
+            found = {i for rows in selections for i in rows.values_list("id", flat=True)}
+            if missing := sorted(set(options["ids"]) - found):
+                raise Refused(f"No matching dead letter has the ID {', '.join(map(str, missing))}.")
+        return selections
+
+    def _require_known(self, option: str, known: Any) -> None:
+        name = self.options[option]
+        if name is not None and name not in known:
+            raise Refused(f"Unknown {option} {name!r}.{suggest(name, known)}")
+
+    def _list(self, selections: list[Rows]) -> None:
+        limit = self.options["limit"]
+        for rows in selections:
+            if self.options["by_cause"]:
+                causes = [
+                    (c["count"], f"{c['stream']}/{c['group']}", local_time(c["last"]), c["cause"])
+                    for c in dead_letters.causes(rows)[:limit]
+                ]
+                self.table(("COUNT", "GROUP", "LATEST", "CAUSE"), causes)
+            else:
+                newest = rows.defer("fields", "edited_fields", "traceback").order_by("-id")[:limit]
+                lines = [
+                    (
+                        *(str(row.id), local_time(row.updated_at), f"{row.stream}/{row.group}"),
+                        *(row.type, shorten(row.business_id, 50), row.attempts),
+                        shorten(row.error.partition("\n")[0], 80),
+                    )
+                    for row in newest
+                ]
+                self.table(
+                    ("ID", "TIME", "GROUP", "TYPE", "BUSINESS ID", "ATTEMPTS", "ERROR"), lines
+                )
+            self.stdout.write(f"{rows.count():,} in all, on database {rows.db}.")
+        if not selections:
+            self.stdout.write("No dead letters match.")
+
+    def _each(self, selections: list[Rows]) -> Any:
+        for rows in selections:
+            for ids in dead_letters.id_chunks(rows, 50):
+                yield from DeadLetter.objects.using(rows.db).filter(id__in=ids).order_by("id")
+
+    def _reveal(self, value: Any) -> Any:
+        return value if self.options["unmasked"] else mask(value)
+
+    def _record(self, row: DeadLetter) -> dict[str, Any]:
+        names = "id stream group type key business_id event_id entry_id attempts cause error"
+        record = {name: getattr(row, name) for name in names.split()}
+        record |= {"database": row._state.db, "time": row.updated_at.isoformat()}
+        record["data"] = self._reveal(payloads.content(row.stream, row.entry()))
+        record["previous"] = self._reveal(payloads.previous(row.stream, row.entry()))
+        if row.edited_fields:
+            record["original_data"] = self._reveal(
+                payloads.content(row.stream, row.original_entry())
+            )
+        return record | {"history": row.attempt_history(), "traceback": row.traceback}
+
+    def _export(self, selections: list[Rows]) -> None:
+        progress = self.progress(sum(rows.count() for rows in selections))
+        for done, row in enumerate(self._each(selections), 1):
+            self.stdout.write(payloads.as_text(self._record(row), indent=None))
+            progress(done)
+
+    def _show(self, selections: list[Rows]) -> None:
+        for row in self._each(selections):
+            record = self._record(row)
+            history, traceback = record.pop("history"), record.pop("traceback")
+            for name, value in record.items():
+                is_payload = name in ("data", "previous", "original_data")
+                if value is not None:
+                    text = payloads.as_text(value) if is_payload else printable(str(value))
+                    self.stdout.write(f"{name + ':':<13}{text}")
+            notes = [
+                (note["time"][:19], note["attempt"], note["by"], note["text"]) for note in history
+            ]
+            self.table(("TIME (UTC)", "ATTEMPT", "BY", "RESULT"), notes)
+            self.stdout.write(traceback + "\n")
+
+    def _change(self, action: str, selections: list[Rows]) -> None:
+        total = 0
+        for rows in selections:
+            if action == "replay" and (late := dead_letters.overtaken(rows).count()):
+                self.stderr.write(
+                    f"For {late:,} of these, later events of the same key were already applied."
+                )
+            if self.options["dry_run"]:
+                total += rows.count()
+            else:
+                change = dead_letters.replay if action == "replay" else dead_letters.discard
+                total += change(rows, self.actor, self.progress(rows.count()))
+        verb = f"Would {action}" if self.options["dry_run"] else f"{action.capitalize()}ed"
+        self.stdout.write(f"{verb} {total:,} dead letter{'' if total == 1 else 's'}.")

@@ -1,0 +1,74 @@
+import json
+from dataclasses import asdict
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+
+from streams_app.broker import Broker
+from streams_app.conf import get_settings
+from streams_app.management import arguments
+from streams_app.management.base import StreamsCommand
+from streams_app.operations import health, status
+from streams_app.text import printable
+
+
+class Command(StreamsCommand):
+    help = "Show every stream and group, and what needs attention."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add, count = parser.add_argument, arguments.whole_number(0)
+        add("--json", action="store_true", help="Print one JSON object.")
+        add("--check", action="store_true", help="Exit with 1 if there is a problem.")
+        add("--max-age", type=arguments.seconds, help="Default: the ALERT_AGE setting.")
+        add("--max-backlog", type=count, help="For each group. Default: no limit.")
+        add("--max-pending", type=count, help="For each group. Default: no limit.")
+        add("--max-dead", type=count, default=0, help="For each group. Default: 0.")
+
+    def run(self, **options: Any) -> None:
+        limits = health.Thresholds(
+            age=get_settings().alert_age if options["max_age"] is None else options["max_age"],
+            backlog=options["max_backlog"],
+            pending=options["max_pending"],
+            dead=options["max_dead"],
+        )
+        with Broker() as broker:
+            now = status.collect(broker)
+        problems = health.problems(now, limits)
+        healthy = not any(problem.urgent for problem in problems)
+        if options["json"]:
+            report = {"healthy": healthy, "problems": list(map(asdict, problems)), **asdict(now)}
+            self.stdout.write(json.dumps(report, indent=2))
+        else:
+            self._print_tables(now)
+            for problem in problems:
+                label = "PROBLEM" if problem.urgent else "note"
+                self.stdout.write(
+                    printable(f"{label} {problem.subject}: {problem.text} {problem.remedy}")
+                )
+            if healthy:
+                self.stdout.write("Healthy.")
+        if options["check"] and not healthy:
+            raise CommandError("The check failed.")
+
+    def _print_tables(self, now: status.Status) -> None:
+        streams = [
+            (s.name, s.partitions, s.length, s.unsent, health.duration(s.unsent_age), s.scheduled)
+            for s in now.streams.values()
+        ]
+        self.table(("STREAM", "PARTITIONS", "LENGTH", "UNSENT", "OLDEST", "SCHEDULED"), streams)
+        self.stdout.write("")
+        groups = [
+            (
+                f"{g.stream}/{g.name}" + (" (paused)" if g.paused else ""),
+                f"~{g.backlog:,}" if g.backlog_is_estimate else g.backlog,
+                health.duration(g.oldest_age),
+                *(g.pending, g.retrying, g.dead),
+                len(g.workers) if g.declared else "not ours",
+            )
+            for g in now.groups
+        ]
+        self.table(("GROUP", "BACKLOG", "OLDEST", "PENDING", "RETRYING", "DEAD", "WORKERS"), groups)
+        self.stdout.write("")
+        for outbox in now.outboxes:
+            state = "running" if outbox.relay_alive else "not running"
+            self.stdout.write(f"The relay of database {outbox.database} is {state}.")

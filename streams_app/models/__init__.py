@@ -1,0 +1,21 @@
+from streams_app.models.control import GroupRecord, Lease, OperatorAction, StreamRecord, Tally
+from streams_app.models.inbox import DeadLetter, FailedEvent, ProcessedEvent
+from streams_app.models.outbox import Lane, OutboxEvent, ScheduledEvent
+from streams_app.models.pages import Overview, PendingEntry, Timeline
+
+__all__ = [
+    "DeadLetter",
+    "FailedEvent",
+    "GroupRecord",
+    "Lane",
+    "Lease",
+    "OperatorAction",
+    "OutboxEvent",
+    "Overview",
+    "PendingEntry",
+    "ProcessedEvent",
+    "ScheduledEvent",
+    "StreamRecord",
+    "Tally",
+    "Timeline",
+]

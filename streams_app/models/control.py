@@ -1,0 +1,94 @@
+"""Who consumes what, who is alive, and what has happened lately."""
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from streams_app.models.fields import InstantField
+
+
+class StreamRecord(models.Model):
+    id = models.BigAutoField(primary_key=True)
+    name = models.CharField(max_length=120, unique=True)
+    keep = models.BigIntegerField()
+    # Every key the stream has ever had. Workers serve them all, whatever their own code declares.
+    was_unpartitioned = models.BooleanField(default=False)
+    most_partitions = models.SmallIntegerField(default=0)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class GroupRecord(models.Model):
+    """A group that needs the stream's entries, even while Redis has forgotten it."""
+
+    id = models.BigAutoField(primary_key=True)
+    identity = models.BigIntegerField(unique=True)
+    stream = models.CharField(max_length=120)
+    name = models.TextField()
+    # NULL for a group of another service, which was only seen in Redis.
+    registered_at = InstantField(null=True)
+    subscriptions = models.JSONField(default=list)
+    earlier_subscriptions = models.JSONField(default=list)
+    paused = models.BooleanField(default=False)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.stream}/{self.name}"
+
+
+class Lease(models.Model):
+    """A worker's hold on its name, or a relay's on this database's outbox."""
+
+    id = models.BigAutoField(primary_key=True)
+    name = models.CharField(max_length=120, unique=True)
+    token = models.CharField(max_length=32)
+    machine = models.CharField(max_length=255)
+    pid = models.BigIntegerField()
+    expires_at = InstantField()
+    # A worker's groups, each as [stream, group, subscriptions].
+    serves = models.JSONField(default=list)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Tally(models.Model):
+    """How often something happened in one minute. Rows may repeat; readers add them up."""
+
+    id = models.BigAutoField(primary_key=True)
+    minute = models.BigIntegerField(db_index=True)
+    stream = models.CharField(max_length=120)
+    group = models.CharField(max_length=100, blank=True)
+    outcome = models.CharField(max_length=20)
+    count = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.stream}/{self.group} {self.outcome}"
+
+
+class OperatorAction(models.Model):
+    id = models.BigAutoField(primary_key=True)
+    time = InstantField(_("time"))
+    actor = models.CharField(_("who"), max_length=255)
+    action = models.CharField(_("action"), max_length=40)
+    count = models.BigIntegerField(_("events"))
+    detail = models.TextField(_("detail"), blank=True)
+
+    class Meta:
+        verbose_name = _("operator action")
+        verbose_name_plural = _("operator actions")
+        default_permissions = ("view",)
+
+    def __str__(self) -> str:
+        return f"{self.actor}: {self.action}"

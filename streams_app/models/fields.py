@@ -1,0 +1,42 @@
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from django.db import models
+
+from streams_app import clock
+
+if TYPE_CHECKING:
+    Field = models.Field[Any, Any]
+else:
+    Field = models.Field
+
+
+class InstantField(Field):
+    """An aware datetime, stored as microseconds since the epoch.
+
+    With `USE_TZ = False` a `DateTimeField` holds local time, and leases and due times would
+    jump by an hour twice a year.
+    """
+
+    empty_strings_allowed = False
+
+    def get_internal_type(self) -> str:
+        return "BigIntegerField"
+
+    def from_db_value(self, value: int | None, expression: Any, connection: Any) -> Any:
+        return self.to_python(value)
+
+    def to_python(self, value: Any) -> datetime | None:
+        if value is None or isinstance(value, datetime):
+            return value
+        return clock.to_datetime(int(value))
+
+    def get_prep_value(self, value: Any) -> Any:
+        return clock.to_instant(value) if isinstance(value, datetime) else value
+
+    def value_to_string(self, obj: models.Model) -> str:
+        return str(self.get_prep_value(getattr(obj, self.attname)))
+
+    def value_from_object(self, obj: models.Model) -> Any:
+        # Serializers would cut a datetime to milliseconds.
+        return self.get_prep_value(getattr(obj, self.attname))

@@ -1,0 +1,60 @@
+"""OpenTelemetry: the publisher's trace continues in the handler. Active once a provider is set."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from streams_app import instrumentation
+from streams_app.event import Event
+
+_propagator = TraceContextTextMapPropagator()
+
+
+def install() -> None:
+    instrumentation.current_traceparent = _current_traceparent
+    instrumentation.handler_span = _handler_span
+
+
+def _current_traceparent() -> str:
+    if trace.get_current_span() is trace.INVALID_SPAN:
+        return ""
+    carrier: dict[str, str] = {}
+    _propagator.inject(carrier)
+    return carrier.get("traceparent", "")
+
+
+def _handler_span(
+    group: str, events: Sequence[Event], traceparents: Sequence[str]
+) -> AbstractContextManager[object]:
+    if _has_no_provider():
+        return instrumentation.no_span(group, events, traceparents)
+    parents = [_propagator.extract({"traceparent": text}) for text in traceparents if text]
+    stream, single = events[0].stream, len(events) == 1
+    attributes: dict[str, str | int] = {
+        "messaging.system": "redis",
+        "messaging.operation.type": "process",
+        "messaging.destination.name": stream,
+        "messaging.consumer.group.name": group,
+    }
+    if single:
+        attributes |= {
+            "messaging.message.id": events[0].id,
+            "cloudevents.event_type": events[0].type,
+        }
+    else:
+        attributes["messaging.batch.message_count"] = len(events)
+    # A batch has many causes, so it links to them all and continues none.
+    causes = [] if single else [trace.get_current_span(p).get_span_context() for p in parents]
+    return trace.get_tracer("streams_app").start_as_current_span(
+        f"process {stream}",
+        context=parents[0] if single and parents else None,
+        kind=trace.SpanKind.CONSUMER,
+        attributes=attributes,
+        links=[trace.Link(cause) for cause in causes],
+    )
+
+
+def _has_no_provider() -> bool:
+    return isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)

@@ -1,0 +1,119 @@
+"""Find, replay, edit and discard dead letters."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from django.db.models import Count, Exists, F, Max, Min, OuterRef, Q, QuerySet
+from django.utils.translation import gettext as _
+
+from streams_app import clock, codec
+from streams_app.consuming import lines
+from streams_app.consuming.delivery import Delivery
+from streams_app.declarations import Group, registry
+from streams_app.errors import Refused
+from streams_app.hashing import hash64
+from streams_app.models import FailedEvent, ProcessedEvent
+from streams_app.operations import payloads
+from streams_app.operations.audit import Action
+from streams_app.storage.sql import DatabaseNow
+
+State = FailedEvent.State
+Rows = QuerySet[Any]
+Progress = Callable[[int], object]
+CHUNK = 500
+
+
+def about(term: str) -> Q:
+    """Rows with this business ID or key, in any of our tables."""
+    text = term.encode(errors="replace").decode()
+    hashes = {hash64(text), hash64(text.strip()), hash64(text.strip().strip("\"'"))}
+    return Q(business_hash__in=hashes) | Q(key_hash__in=hashes)
+
+
+def causes(rows: Rows) -> Rows:
+    grouped = rows.order_by().values("cause", "stream", "group")
+    totals = grouped.annotate(count=Count("id"), example=Max("id"))
+    return totals.annotate(first=Min("updated_at"), last=Max("updated_at")).order_by(
+        "-count", "cause"
+    )
+
+
+def overtaken(rows: Rows) -> Rows:
+    """Those for whose key the group has applied another event since they stepped out of line."""
+    later = ProcessedEvent.objects.using(rows.db).filter(
+        key_hash=OuterRef("key_hash"),
+        stream=OuterRef("stream"),
+        group=OuterRef("group"),
+        processed_at__gt=OuterRef("first_dead_at"),
+    )
+    return rows.filter(Exists(later))
+
+
+def id_chunks(rows: Rows, size: int = CHUNK) -> Iterator[list[int]]:
+    """In the order in which they were stored. A row that comes back meanwhile is not met twice."""
+    ids = list(rows.order_by("id").values_list("id", flat=True))
+    return (ids[start : start + size] for start in range(0, len(ids), size))
+
+
+def _back_in_line(actor: str) -> dict[str, Any]:
+    # All are made due: a worker sends any that is not first in its line to the back.
+    return {
+        "state": State.WAITING,
+        "line": F("home_line"),
+        "due_at": DatabaseNow(),
+        "attempts": 0,
+        "crashes": 0,
+        "decided_by": actor,
+    }
+
+
+def _change(rows: Rows, action: Action, values: dict[str, Any], progress: Progress | None) -> int:
+    for ids in id_chunks(rows):
+        chunk = lines.rows_on(rows.db).filter(id__in=ids, state=State.DEAD)
+        held = list(chunk.exclude(line=None).values_list("line", flat=True))
+        count = chunk.update(version=F("version") + 1, updated_at=clock.now(), **values)
+        lines.promote(rows.db, held)
+        action.done(count, ids)
+        if progress:
+            progress(action.count)
+    return action.count
+
+
+def replay(rows: Rows, actor: str, progress: Progress | None = None) -> int:
+    action = Action(actor, "replay", f"dead letters on {rows.db}")
+    return _change(rows, action, _back_in_line(action.actor), progress)
+
+
+def discard(rows: Rows, actor: str, progress: Progress | None = None) -> int:
+    action = Action(actor, "discard", f"dead letters on {rows.db}")
+    values = {"state": State.DISCARDED, "line": None, "decided_by": action.actor}
+    return _change(rows, action, values, progress)
+
+
+def group_of(row: FailedEvent) -> Group:
+    declared = registry.find_group(row.stream, row.group)
+    if declared is None:
+        raise Refused(_("Group %(group)s is not declared in this project.") % {"group": row.group})
+    return declared
+
+
+def edit_and_replay(row: FailedEvent, text: str, actor: str) -> None:
+    entry = payloads.edited_entry(row.stream, row.entry(), text)
+    delivery = Delivery(group_of(row), entry)
+    action = Action(actor, "edit and replay", f"dead letter on {row._state.db}")
+    values = _back_in_line(action.actor) | lines.describing_columns(delivery)
+    if values["key"] != row.key:
+        values["line"] = values["home_line"] = delivery.line
+    try:
+        lines.update(
+            row,
+            Q(state=State.DEAD),
+            edited_fields=codec.dump_fields(entry.fields),
+            history=lines.with_history(row, None, "Edited and replayed", action.actor),
+            **values,
+        )
+    except lines.Superseded:
+        raise Refused(_("Someone else has changed this dead letter meanwhile.")) from None
+    assert row._state.db is not None
+    lines.promote(row._state.db, [row.line])
+    action.done(1, [row.id])

@@ -1,0 +1,69 @@
+"""Hurry or cancel retrying and scheduled events."""
+
+from contextlib import suppress
+from typing import Any
+
+from streams_app.consuming import lines
+from streams_app.consuming.activity import Activity
+from streams_app.consuming.applier import Applier
+from streams_app.consuming.delivery import Delivery
+from streams_app.consuming.failure import Failure
+from streams_app.errors import MovedByOperator
+from streams_app.models import FailedEvent, OutboxEvent
+from streams_app.operations.audit import Action
+from streams_app.operations.dead_letters import Rows, group_of, id_chunks
+from streams_app.publishing import outbox
+from streams_app.storage.sql import DatabaseNow
+
+
+def _unclaimed(alias: str, ids: list[int]) -> Rows:
+    waiting = lines.rows_on(alias).filter(state=FailedEvent.State.WAITING)
+    return waiting.filter(id__in=ids, run=FailedEvent.Run.NONE)
+
+
+def retry_now(rows: Rows, actor: str) -> int:
+    """An event that waits behind another of its key keeps its place."""
+    action = Action(actor, "run now", f"retrying events on {rows.db}")
+    for ids in id_chunks(rows):
+        action.done(_unclaimed(rows.db, ids).exclude(due_at=None).update(due_at=DatabaseNow()), ids)
+    return action.count
+
+
+def bury_by_hand(delivery: Delivery, actor: str) -> None:
+    """Raises `Superseded` if a worker has stored or claimed the event meanwhile."""
+    row = delivery.row
+    delivery.attempt = row.attempts if row else 0
+    failure = Failure.of(MovedByOperator(f"Moved here by {actor}."), delivery)
+    earlier: dict[str, Any] = {"traceback": row.traceback} if row else {}
+    Applier(delivery.group, Activity(), actor).bury(delivery, failure, **earlier)
+
+
+def cancel_retries(rows: Rows, actor: str) -> int:
+    """They become dead letters, so that nothing is dropped unseen."""
+    action = Action(actor, "cancel", f"retrying events on {rows.db}")
+    for ids in id_chunks(rows):
+        moved = []
+        for row in _unclaimed(rows.db, ids).order_by("id"):
+            with suppress(lines.Superseded):
+                bury_by_hand(Delivery.from_row(group_of(row), row), action.actor)
+                lines.promote(rows.db, [row.line])
+                moved.append(row.id)
+        action.done(len(moved), moved)
+    return action.count
+
+
+def send_scheduled_now(rows: Rows, actor: str) -> int:
+    action = Action(actor, "run now", f"scheduled events on {rows.db}")
+    scheduled = OutboxEvent.objects.using(rows.db).filter(state=OutboxEvent.State.SCHEDULED)
+    for ids in id_chunks(rows):
+        later = scheduled.filter(id__in=ids, position__gt=DatabaseNow())
+        action.done(later.update(position=DatabaseNow(), time=DatabaseNow()), ids)
+    return action.count
+
+
+def cancel_scheduled(rows: Rows, actor: str) -> int:
+    action = Action(actor, "cancel", f"scheduled events on {rows.db}")
+    for ids in id_chunks(rows):
+        cancelled = outbox.withdraw(OutboxEvent.objects.using(rows.db).filter(id__in=ids))
+        action.done(len(cancelled), cancelled)
+    return action.count
