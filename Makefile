@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 3
+
+.PHONY: demo test lint test-all chaos bench
+
+.venv/ready: requirements.txt pyproject.toml
+	@tools/ensure.sh venv $(PYTHON)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt
+	@touch $@
+
+demo: .venv/ready
+	@tools/ensure.sh redis
+	@$(BIN)/python -m example_project.demo
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	@tools/ensure.sh redis postgres chromium
+	TEST_DATABASE=sqlite $(PYTEST) -m "not once"
+	TEST_DATABASE=postgres $(PYTEST)
+
+test-all: test
+	@tools/ensure.sh mariadb pgbouncer
+	$(BIN)/python -m tools.matrix
+
+chaos: .venv/ready
+	@tools/ensure.sh redis postgres
+	$(BIN)/python -m tests.chaos
+
+bench: .venv/ready
+	@tools/ensure.sh redis postgres
+	$(BIN)/python -m benchmarks
