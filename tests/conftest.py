@@ -1,0 +1,70 @@
+"""TEST_DATABASE and TEST_REDIS choose the private servers that the suite starts."""
+
+import os
+
+import pytest
+from django.core.management import call_command
+from django.db import connections
+
+from streams_app.declarations import registry
+from streams_app.publishing.wake import ringer
+from tests.world import World
+from tools.database_servers import DATABASES
+from tools.redis_servers import TOPOLOGIES, RedisServer
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "world" in item.fixturenames:
+            item.add_marker(pytest.mark.django_db(transaction=True, databases="__all__"))
+
+
+@pytest.fixture(scope="session")
+def database_server():
+    with DATABASES[os.environ.get("TEST_DATABASE", "postgres")]() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(database_server, django_test_environment, django_db_blocker):
+    with django_db_blocker.unblock():
+        for alias in connections:
+            connections.settings[alias].update(database_server.create(f"streams_{alias}"))
+        for alias in connections:
+            call_command("migrate", database=alias, run_syncdb=True, verbosity=0)
+    yield
+    connections.close_all()
+
+
+@pytest.fixture(scope="session")
+def redis_topology():
+    with TOPOLOGIES[os.environ.get("TEST_REDIS", "single")]() as topology:
+        yield topology
+
+
+@pytest.fixture
+def example_declarations():
+    """Ask for this to keep what the installed apps declare."""
+
+
+@pytest.fixture(autouse=True)
+def declarations(request, monkeypatch):
+    if "example_declarations" not in request.fixturenames:
+        monkeypatch.setattr(registry, "streams", {})
+        monkeypatch.setattr(registry, "_groups", {})
+
+
+@pytest.fixture
+def world(redis_topology, settings, tmp_path, declarations, transactional_db):
+    ringer.reset()
+    with World(redis_topology, settings, tmp_path) as world:
+        yield world
+
+
+@pytest.fixture
+def own_redis(world):
+    """A single server that the test may stop, fill or reconfigure."""
+    with RedisServer() as server:
+        world.use(server)
+        yield server
+        world.stop_all()

@@ -1,0 +1,27 @@
+import os
+
+from django.conf import settings
+from django.contrib.auth.models import Group
+
+from streams_app import Stream
+from tests.probe.models import Item, Post, Record, Seat, Shop
+from tests.probe.script import declare
+
+tracked = Stream("tracked")
+tracked.track(
+    Item,
+    fields=["code", "status", "price", "stock", "doubled", "owner"],
+    key="code",
+    transitions={"item.sold": {"status": "sold"}, "item.dear": lambda row: row["price"] > 100},
+)
+tracked.track(Record, fields=["id", "file", "document", "moment", "day", "span", "blob"])
+tracked.track(Shop, fields=["name", "open"])
+tracked.track(Post, fields=["title", "tags", "editors"])
+tracked.track(Seat, fields=["taken"])
+tracked.track(Group, fields=["name", "permissions"], bulk=False)
+
+for declaration in getattr(settings, "PROBE_DECLARATIONS", []):
+    declare(**declaration)
+
+if "TEST_IMPORT" in os.environ:
+    __import__(os.environ["TEST_IMPORT"])

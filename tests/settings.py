@@ -1,0 +1,24 @@
+"""The example's settings plus the probe app. Worker processes get their servers from `World`."""
+
+import json
+import os
+
+from example_project.settings import *  # noqa: F403
+from example_project.settings import INSTALLED_APPS
+
+SECRET_KEY = "for tests only"
+ROOT_URLCONF = "tests.urls"
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+INSTALLED_APPS = [*INSTALLED_APPS, "tests.probe"]
+
+_ENGINE = {"sqlite": "sqlite3", "mariadb": "mysql"}.get(
+    os.environ.get("TEST_DATABASE"), "postgresql"
+)
+DATABASES = {alias: {"ENGINE": f"django.db.backends.{_ENGINE}"} for alias in ("default", "other")}
+# Until a test starts its own Redis, there is none to reach.
+STREAMS = {"REDIS_URL": "unix:///nonexistent/redis.sock"}
+
+_given = json.loads(os.environ.get("TEST_WORLD", "{}"))
+globals().update(_given)
+if _given.get("PROBE_DECLARATIONS"):
+    INSTALLED_APPS = [app for app in INSTALLED_APPS if not app.startswith("example_project")]

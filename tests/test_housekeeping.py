@@ -1,0 +1,130 @@
+import pytest
+from django.core.management import CommandError
+from django.db.models import F
+
+from streams_app import Stream, clock
+from streams_app.models import DeadLetter, FailedEvent, GroupRecord, OutboxEvent, ProcessedEvent
+from streams_app.processes.housekeeping import Housekeeper
+from tests.world import publish_numbers
+from tools.processes import wait_for
+
+LONG_AGO = clock.now() - 40 * 86400 * clock.SECOND
+
+
+def test_a_stream_keeps_its_newest_entries_and_is_not_taken_for_lost(world, caplog):
+    publish_numbers(world.declare(stream={"keep": 50}, batch=200), range(600))
+    world.burst()
+    assert 50 <= world.state().length < 200
+    assert world.entries()[-1]["data"] == '{"n":599}'
+    world.burst()
+    assert "lost data" not in caplog.text
+
+
+def test_a_running_worker_keeps_house(world):
+    world.configure(HOUSEKEEPING_EVERY=0.1, KEEP_OUTBOX=0)
+    publish_numbers(world.declare(stream={"keep": 1}, batch=200), range(400))
+    world.background()
+    world.wait_for_effects(400)
+    wait_for(lambda: world.state().length < 150 and not OutboxEvent.objects.exists())
+    world.assert_in_order(400)
+
+
+@pytest.mark.parametrize("laggard", ["missing", "unread", "pending"])
+def test_nothing_goes_while_a_known_group_needs_it(world, caplog, laggard):
+    world.configure(KEEP_OUTBOX=0, ALERT_AGE=0)
+    world.declare(group="slow", stream={"keep": 10}, batch=200)
+    stream = world.declare(stream={"keep": 10}, batch=200)
+    world.command("migrate", "-v0")
+    publish_numbers(stream, range(400), keys=400)
+    world.relay()
+    if laggard == "unread":
+        world.redis().xgroup_create("s", "slow", "0")
+    if laggard == "pending":
+        world.redis().xack("s", "slow", *world.strand(400, group="slow")[1:])
+    world.burst("--group", "g")
+    assert (world.state().length, OutboxEvent.objects.count()) == (400, 400)
+    assert "Group 'slow' keeps s from being trimmed" in caplog.text
+    assert "stream_group retire s slow" in world.command("stream_status")
+
+    with pytest.raises(CommandError, match="--force"):
+        world.command("stream_group", "retire", "s", "slow")
+    world.command("stream_group", "retire", "s", "slow", "--force")
+    world.forget_declarations()
+    world.declare(stream={"keep": 10})
+    world.burst()
+    assert (world.state().length < 150, OutboxEvent.objects.count()) == (True, 0)
+    assert list(GroupRecord.objects.values_list("name", flat=True)) == ["g"]
+
+
+def test_a_stream_without_groups_is_kept_by_age(world, caplog):
+    publish_numbers(Stream("s", keep=1), range(400))
+    world.relay()
+    assert (world.state().length, OutboxEvent.objects.count()) == (400, 400)
+    world.configure(KEEP_OUTBOX=0)
+    world.relay()
+    world.relay()
+    assert (world.state().length < 150, OutboxEvent.objects.count()) == (True, 0)
+    assert "lost data" not in caplog.text
+
+
+def test_unsent_and_scheduled_rows_are_never_pruned(world):
+    world.configure(KEEP_OUTBOX=0)
+    stream = world.declare()
+    publish_numbers(stream, [0])
+    world.burst()
+    stream.publish("t", {})
+    stream.publish("t", {}, delay=3600)
+    stream.publish("t", {}, business_id="cancelled", delay=3600)
+    stream.cancel("t", "cancelled")
+    wait_for(lambda: not Housekeeper().run_round() and OutboxEvent.objects.count() == 2)
+    assert {row.get_state_display() for row in OutboxEvent.objects.all()} == {"unsent", "scheduled"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "left"), [({}, {"given"}), ({"KEEP_BUSINESS_IDS": 86400}, set())]
+)
+def test_receipts_and_tombstones_go_when_old_but_dead_letters_stay(world, setting, left):
+    world.configure(**setting)
+    stream = world.declare(max_attempts=1)
+    stream.publish("generated", {})
+    stream.publish("given", {}, business_id="b")
+    stream.publish("dead", {"fails": 1})
+    stream.publish("discarded", {"fails": 1})
+    world.burst()
+    world.command("stream_dlq", "discard", "--all", "--type", "discarded")
+    ProcessedEvent.objects.update(processed_at=LONG_AGO)
+    FailedEvent.objects.update(updated_at=LONG_AGO)
+    # While the outbox could resend an event as old as that, its receipt is needed.
+    OutboxEvent.objects.update(time=LONG_AGO)
+    world.burst()
+    assert (ProcessedEvent.objects.count(), FailedEvent.objects.count()) == (2, 2)
+    OutboxEvent.objects.update(time=F("created_at"))
+    world.burst()
+    assert set(ProcessedEvent.objects.values_list("type", flat=True)) == left
+    assert FailedEvent.objects.get().type == DeadLetter.objects.get().type == "dead"
+
+
+def test_a_receipt_stays_while_its_entry_is_in_the_stream(world):
+    world.declare(stream={"key_field": "n"})
+    world.redis().xadd("s", {"n": 0}, id=f"{LONG_AGO // 1000}-0")
+    world.burst()
+    ProcessedEvent.objects.update(processed_at=LONG_AGO + 1)
+    world.burst()
+    world.redis().xgroup_destroy("s", "g")
+    world.burst()
+    assert world.effects() == [0]
+
+
+def test_only_departed_consumers_with_nothing_pending_are_removed(world):
+    world.configure(CLAIM_AFTER=0.5)
+    publish_numbers(world.declare(), range(2))
+    world.relay()
+    world.strand(consumer="holding")
+    world.redis().xack("s", "g", *world.strand(consumer="departed"))
+
+    def consumers():
+        Housekeeper().run_round()
+        return [info["name"] for info in world.redis().xinfo_consumers("s", "g")]
+
+    wait_for(lambda: consumers() == [b"holding"])
+    assert len(world.pending()) == 1

@@ -1,0 +1,238 @@
+import datetime as dt
+import json
+import threading
+import uuid
+from contextlib import suppress
+from decimal import Decimal
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.db import transaction
+from django.utils import timezone
+
+from streams_app import InvalidEvent, Stream
+from streams_app.broker import Broker
+from streams_app.broker.doorbell import Doorbell
+from streams_app.models import OutboxEvent, ScheduledEvent
+from streams_app.publishing import wake
+from streams_app.storage import sql
+from tests.world import in_thread, publish_numbers, several_writers
+from tools.processes import wait_for
+
+
+def test_an_event_exists_only_if_its_transaction_commits(world):
+    stream = world.declare()
+    with suppress(RuntimeError), transaction.atomic():
+        stream.publish("t", {"n": 0})
+        raise RuntimeError
+    with transaction.atomic():
+        stream.publish("t", {"n": 1})
+        with suppress(RuntimeError), transaction.atomic():
+            stream.publish("t", {"n": 2})
+            raise RuntimeError
+    world.burst()
+    assert world.effects() == [1]
+
+
+def test_wire_format(world):
+    world.configure(SOURCE="shop")
+    moment = dt.datetime(2027, 1, 2, 3, 4, 5, 678901, dt.UTC)
+    data = {
+        "sum": Decimal("1.10"),
+        "at": moment,
+        "id": uuid.UUID(int=1),
+        "text": "é\0\ud800",
+        "big": 1e16,
+    }
+    event = Stream("s").publish("t", data, business_id=7, key=uuid.UUID(int=2))
+    world.relay()
+    (entry,) = world.entries()
+    assert (
+        json.loads(entry.pop("data"))
+        == event.data
+        == {
+            "sum": "1.10",
+            "at": "2027-01-02T03:04:05.678901+00:00",
+            "id": str(uuid.UUID(int=1)),
+            "text": "é\0\ud800",
+            "big": 1e16,
+        }
+    )
+    assert dt.datetime.fromisoformat(entry.pop("time")) == event.time
+    assert entry == {
+        "specversion": "1.0",
+        "id": event.id,
+        "source": "shop",
+        "type": "t",
+        "subject": str(uuid.UUID(int=2)),
+        "businessid": "7",
+    }
+    assert uuid.UUID(event.id).version == 7
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 0
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"data": {"a": object()}}, "type object has no JSON form"),
+        ({"data": {"a": float("nan")}}, "NaN"),
+        ({"data": {"a": Decimal("NaN")}}, "NaN"),
+        ({"data": "x" * 2**20}, "limit is 1 MiB"),
+        ({"data": nested(101)}, "100 levels"),
+        ({"business_id": ""}, "business_id is empty"),
+        ({"business_id": "x" * 256}, "business_id has 256 characters"),
+        ({"business_id": 1.5}, "not float"),
+        ({"business_id": True}, "not bool"),
+        ({"key": "a\0"}, "key holds a NUL"),
+        ({"type": " "}, "type is empty"),
+        ({"delay": -1}, "delay must be between"),
+        ({"delay": "5"}, "delay must be a timedelta"),
+        ({"delay": 1, "at": timezone.now()}, "not both"),
+        ({"at": dt.datetime(2030, 1, 1)}, "no time zone"),  # noqa: DTZ001
+    ],
+)
+def test_bad_input_names_its_cause_and_writes_nothing(arguments, cause):
+    with pytest.raises(InvalidEvent, match=cause):
+        Stream("s").publish_many(
+            [{"type": "t", "data": {}}, {"type": "t", "data": {}, **arguments}]
+        )
+    assert not OutboxEvent.objects.exists()
+
+
+def test_the_largest_events_arrive_whole(world):
+    stream, seen = Stream("s"), []
+    stream.handler("*", group="g")(lambda event: seen.append(event.data))
+    sent = [str(n % 10) * (2**20 - 2) if n % 2 else nested(100) for n in range(20)]
+    for index, data in enumerate(sent):
+        stream.publish("é" * 255, data, business_id=f"{index:😀>255}", key="😀" * 255)
+    world.burst()
+    assert seen == sent
+
+
+def test_apublish_and_publish_many_keep_order(world):
+    stream = world.declare()
+    async_to_sync(stream.apublish)("t", {"n": 0}, key="k0")
+    publish_numbers(stream, range(1, 1200))
+    world.burst()
+    assert world.effects() == list(range(1200))
+
+
+def test_the_relay_is_woken_once_per_transaction_and_only_after_commit(world):
+    stream = Stream("s")
+    doorbell = Doorbell(transaction.get_connection().settings_dict["NAME"])
+    with Broker() as broker:
+        doorbell.keep_alive(broker)
+        with transaction.atomic():
+            with suppress(RuntimeError), transaction.atomic():
+                stream.publish("t", {})
+                raise RuntimeError
+            stream.publish("t", {})
+            Stream("s2").publish("t", {})
+            assert doorbell.listen(broker, 0) == set()
+        assert doorbell.listen(broker, 0) == {"s", "s2"}
+    assert world.redis(doorbell.key).xlen(doorbell.key) == 2  # One entry came with the key.
+
+
+def test_a_missing_relay_is_logged_once(world, caplog):
+    for _ in range(3):
+        Stream("s").publish("t", {})
+    assert caplog.text.count("Run `manage.py stream_consume`") == 1
+
+
+def test_a_frozen_redis_is_tried_once_and_fails_no_commit(world, own_redis, caplog, monkeypatch):
+    tries, ring = [], Doorbell.ring
+    monkeypatch.setattr(Doorbell, "ring", lambda *args: (tries.append(1), ring(*args))[1])
+    own_redis.call("CLIENT", "PAUSE", 60_000)
+    for _ in range(20):
+        Stream("s").publish("t", {})
+    assert (OutboxEvent.objects.count(), len(tries)) == (20, 1)
+    assert caplog.text.count("safe in the outbox") == 1
+
+
+def test_a_connection_closed_while_idle_does_not_pause_wake_ups(world, own_redis):
+    Stream("s").publish("t", {})
+    own_redis.call("CLIENT", "KILL", "TYPE", "normal")
+    Stream("s").publish("t", {})
+    assert not wake.ringer.failing
+
+
+def test_a_test_suite_leaves_redis_alone_by_default(world, own_redis):
+    world.configure(WAKE_IN_TESTS=False)
+    before = own_redis.call("INFO", "stats")["total_connections_received"]
+    Stream("s").publish("t", {})
+    assert own_redis.call("INFO", "stats")["total_connections_received"] == before + 1
+
+
+def test_a_delayed_event_waits_and_then_arrives(world):
+    stream = world.declare()
+    stream.publish("t", {"n": 2}, delay=dt.timedelta(hours=1))
+    stream.publish("t", {"n": 0}, at=timezone.now() - dt.timedelta(hours=1))
+    world.background()
+    event = stream.publish("t", {"n": 1}, delay=0.3)
+    world.wait_for_effects(2)
+    assert world.effects() == [0, 1]
+    assert OutboxEvent.objects.get(event_id=event.id).sent_at >= event.time - dt.timedelta(
+        milliseconds=2
+    )
+    assert ScheduledEvent.objects.count() == 1
+
+
+def wait_until_due():
+    wait_for(
+        lambda: not ScheduledEvent.objects.filter(position__gte=sql.database_now("default") - 2000)
+    )
+
+
+def test_a_delayed_event_takes_its_place_when_due_even_if_the_relay_is_late(world):
+    stream = world.declare()
+    with transaction.atomic():
+        stream.publish("t", {"n": 2}, key="k", delay=1.1)
+        stream.publish("t", {"n": 1}, key="k", delay=1)
+        stream.publish("t", {"n": 0}, key="k")
+    wait_until_due()
+    stream.publish("t", {"n": 3}, key="k")
+    world.burst()
+    assert world.effects() == [0, 1, 2, 3]
+
+
+def test_cancel_says_whether_it_came_in_time(world):
+    stream = world.declare()
+    stream.publish("t", {"n": 0}, business_id="late", delay=0.05)
+    wait_until_due()
+    stream.publish("t", {"n": 1}, business_id="a", delay=3600)
+    assert [stream.cancel("t", "late"), stream.cancel("t", "A"), stream.cancel("u", "a")] == [
+        False
+    ] * 3
+    with suppress(RuntimeError), transaction.atomic():
+        assert stream.cancel("t", "a")
+        raise RuntimeError
+    assert [stream.cancel("t", "a"), stream.cancel("t", "a")] == [True, False]
+    world.burst()
+    assert world.effects() == [0]
+
+
+@several_writers
+def test_a_cancel_that_commits_after_the_due_time_still_holds(world):
+    stream = world.declare()
+    world.relay()
+    stream.publish("t", {"n": 0}, business_id="a", delay=2)
+    results, finish = [], threading.Event()
+
+    def cancel():
+        with transaction.atomic():
+            results.append(stream.cancel("t", "a"))
+            finish.wait(60)
+
+    thread = in_thread(cancel)
+    wait_for(lambda: results)
+    wait_until_due()
+    stream.publish("t", {"n": 1})
+    world.background()
+    world.wait_for_effects(1)
+    finish.set()
+    thread.join()
+    assert (results, len(world.entries()), world.effects()) == ([True], 1, [1])

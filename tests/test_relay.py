@@ -1,0 +1,158 @@
+import signal
+import threading
+import zlib
+
+import pytest
+from django.core.management import CommandError
+from django.db import transaction
+
+from streams_app import Stream
+from streams_app.models import Lease, OutboxEvent
+from streams_app.publishing import ready
+from streams_app.publishing.lane import LeaseLost
+from streams_app.publishing.relay import Relay
+from tests.world import in_thread, publish_numbers, several_writers
+from tools.processes import wait_for
+
+UNSENT = OutboxEvent.State.UNSENT
+
+
+def test_each_row_records_its_entry(world):
+    publish_numbers(Stream("s"), range(2500))
+    world.relay()
+    in_redis = [(id_.decode(), fields[b"id"].decode()) for id_, fields in world.redis().xrange("s")]
+    assert [(row.entry_id, row.event_id) for row in OutboxEvent.objects.order_by("id")] == in_redis
+
+
+@several_writers
+def test_a_row_that_commits_after_a_later_one_is_still_sent(world):
+    stream, written, finish = world.declare(), threading.Event(), threading.Event()
+
+    def slow_transaction():
+        with transaction.atomic():
+            stream.publish("t", {"n": 0})
+            written.set()
+            finish.wait(60)
+
+    thread = in_thread(slow_transaction)
+    written.wait(60)
+    stream.publish("t", {"n": 1})
+    world.burst()
+    finish.set()
+    thread.join()
+    world.burst()
+    assert world.effects() == [1, 0]
+
+
+def test_every_alias_with_an_outbox_is_served(world):
+    stream = world.declare()
+    stream.publish("t", {"n": 0})
+    stream.publish("t", {"n": 1}, using="other")
+    world.burst()
+    assert sorted(world.effects()) == [0, 1]
+
+
+def test_a_stream_that_cannot_be_written_holds_up_no_other(world):
+    world.redis("broken").set("broken", "not a stream")
+    publish_numbers(Stream("broken"), range(1500))
+    publish_numbers(Stream("s"), range(3))
+    with pytest.raises(CommandError, match=r"stay in the outbox.*WRONGTYPE"):
+        world.relay()
+    assert len(world.entries()) == 3
+    world.redis("broken").delete("broken")
+    world.relay()
+    assert len(world.entries("broken")) == 1500
+
+
+@several_writers
+def test_a_frozen_relay_stops_nothing_and_repeats_nothing(world):
+    world.configure(CLAIM_AFTER=1)
+    stream = world.declare(group=None)
+    frozen = world.spawn("stream_relay")
+    publish_numbers(stream, [0])
+    wait_for(lambda: world.entries() and not OutboxEvent.objects.filter(state=UNSENT))
+    frozen.signal(signal.SIGSTOP)
+    publish_numbers(stream, [1, 2])
+    world.relay()
+    frozen.signal(signal.SIGCONT)
+    publish_numbers(stream, [3])
+    wait_for(lambda: not OutboxEvent.objects.filter(state=UNSENT))
+    assert [entry["data"] for entry in world.entries()] == [f'{{"n":{n}}}' for n in range(4)]
+
+
+def test_a_deposed_relay_can_neither_read_nor_mark_rows(world):
+    stream = Stream("s")
+    stream.publish("t", {})
+    relay = Relay("default", lambda _: None, burst=True)
+    while relay.step():
+        pass
+    stream.publish("t", {})
+    rows, _ = ready.next_batch("default", "s", relay.lease.token)
+    Lease.objects.update(token="a newer relay")
+    assert ready.next_batch("default", "s", relay.lease.token) == ([], False)
+    with pytest.raises(LeaseLost):
+        relay.senders["s"].lanes[-1].append(rows)
+    assert OutboxEvent.objects.filter(state=UNSENT).count() == 1
+
+
+def test_a_full_redis_only_delays_events(world, own_redis, caplog):
+    stream = world.declare()
+    world.background()
+    wait_for(lambda: "g" in world.state().groups)
+    own_redis.call("CONFIG", "SET", "maxmemory", 1)
+    publish_numbers(stream, range(5))
+    wait_for(lambda: "stream s is waiting" in caplog.text)
+    own_redis.call("CONFIG", "SET", "maxmemory", 0)
+    world.wait_for_effects(5)
+    world.assert_in_order(5)
+
+
+def test_partitions_follow_the_documented_hash_and_one_worker_serves_all(world):
+    publish_numbers(world.declare(stream={"partitions": 4}), range(200), keys=20)
+    world.burst()
+    world.assert_in_order(200)
+    for number in range(4):
+        keys = {entry["subject"] for entry in world.entries(f"s:{number}")}
+        assert keys == {f"k{n}" for n in range(20) if zlib.crc32(f"k{n}".encode()) % 4 == number}
+
+
+def test_an_idle_worker_hears_every_partition(world):
+    stream = world.declare(stream={"partitions": 5})
+    world.background()
+    for n in range(10):
+        publish_numbers(stream, [n], keys=10)
+        world.wait_for_effects(n + 1)
+    assert world.effects() == list(range(10))
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (4, 2), (3, 1)])
+def test_a_new_partition_count_waits_until_the_old_partitions_have_drained(world, before, after):
+    publish_numbers(world.declare(stream={"partitions": before}), range(30), keys=6)
+    world.command("migrate", "-v0")
+    world.relay()
+    world.forget_declarations()
+    publish_numbers(world.declare(stream={"partitions": after}), range(30, 60), keys=6)
+    world.relay()
+    assert OutboxEvent.objects.filter(state=UNSENT).count() == 30
+    assert f"change to {after} partitions" in world.command("stream_status")
+    world.background()
+    world.wait_for_effects(60)
+    world.assert_in_order(60)
+    used = set(OutboxEvent.objects.order_by("-id").values_list("partition", flat=True)[:30])
+    assert used <= ({-1} if after == 1 else set(range(after)))
+
+
+def test_a_relay_that_does_not_know_a_stream_uses_the_producers_partitions(world):
+    Stream("s", partitions=2).publish("t", {}, key="k")
+    world.forget_declarations()
+    world.relay()
+    assert len(world.entries(f"s:{zlib.crc32(b'k') % 2}")) == 1
+
+
+def test_a_key_prefix_covers_every_key(world):
+    world.configure(KEY_PREFIX="staging:")
+    world.declare(max_attempts=1).publish("t", {"fails": 1})
+    world.burst()
+    keys = {key.decode() for node in world.topology.primaries() for key in node.call("KEYS", "*")}
+    assert {"staging:s", "staging:s:dlq"} <= keys
+    assert all(key.startswith("staging:") for key in keys)

@@ -1,0 +1,287 @@
+"""Real processes, really killed."""
+
+import signal
+import socket
+import urllib.request
+
+import pytest
+from django.db import connection, connections
+
+from streams_app.models import DeadLetter, FailedEvent, Lease, ProcessedEvent
+from tests.world import on_postgres, publish_numbers, several_writers
+from tools.processes import free_port, wait_for
+
+
+def test_killed_between_commit_and_acknowledgement(world):
+    latch = world.latch()
+    world.declare().publish("t", {"n": 0, "crash_after_commit": True, **latch.counted})
+    assert world.worker().wait() == -signal.SIGKILL
+    assert (world.effects(), len(world.pending())) == ([0], 1)
+    assert world.worker("--burst").wait() == 0
+    assert (world.effects(), world.pending(), latch.calls) == ([0], [], 1)
+
+
+def test_four_workers_racing_on_one_business_id_apply_it_once(world):
+    stream, latch = world.declare(), world.latch()
+    workers = [world.worker() for _ in range(4)]
+    for worker in workers:
+        worker.logged("Relay and housekeeping started")
+    same = {"type": "t", "data": {"n": 0, **latch.data}, "business_id": "x"}
+    stream.publish_many({**same, "key": key} for key in range(12))
+    latch.entered()
+    if connection.vendor != "sqlite":
+        wait_for(lambda: sum("same business ID" in worker.log for worker in workers) >= 2)
+    latch.open()
+    wait_for(lambda: sum(worker.log.count("was already applied") for worker in workers) >= 11)
+    assert (world.effects(), latch.calls, DeadLetter.objects.count()) == ([0], 1, 0)
+    assert len(set(Lease.objects.filter(name__startswith="worker:").values_list("name"))) == 4
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_finishes_the_running_handler_and_hands_back_the_rest(world, number):
+    stream, latch = world.declare(), world.latch()
+    publish_numbers(stream, range(30))
+    publish_numbers(stream, [30], **latch.data)
+    publish_numbers(stream, range(31, 60))
+    world.relay()
+    worker = world.worker()
+    latch.entered()
+    worker.signal(number)
+    worker.logged("Stopping")
+    latch.open()
+    assert (worker.wait(), world.effects()) == (0, list(range(31)))
+    assert {(p["consumer"], p["times_delivered"]) for p in world.pending()} <= {(b"(released)", 0)}
+    world.burst("--name", "another")
+    assert world.effects() == list(range(60))
+
+
+def test_a_second_signal_stops_at_once(world):
+    latch = world.latch()
+    world.declare().publish("t", latch.data)
+    worker = world.worker()
+    latch.entered()
+    worker.signal(signal.SIGTERM)
+    worker.logged("Stopping")
+    assert (worker.stop(), world.effects()) == (128 + signal.SIGTERM, [])
+
+
+def test_a_dead_workers_entries_are_claimed_and_a_live_ones_are_not(world):
+    world.configure(CLAIM_AFTER=2)
+    latch = world.latch()
+    world.declare(atomic=False).publish("t", {"n": 0, **latch.data})
+    first = world.worker("--name", "first")
+    latch.entered()
+    world.background(name="second")
+    # Heartbeats keep the entry for longer than CLAIM_AFTER.
+    seen = set()
+    wait_for(lambda: seen.add(Lease.objects.get(name="worker:first").expires_at) or len(seen) > 7)
+    assert (latch.calls, world.pending()[0]["consumer"]) == (1, b"first")
+    first.kill()
+    latch.entered(2)
+    assert FailedEvent.objects.get().attempts == 1
+    latch.open()
+    wait_for(lambda: ProcessedEvent.objects.exists() and not FailedEvent.objects.exists())
+
+
+def run_until_it_survives(world, *arguments):
+    codes = []
+    while not codes or codes[-1] != 0:
+        assert len(codes) < 8
+        codes.append(world.worker("--burst", *arguments).wait())
+    return codes[:-1]
+
+
+def test_an_event_that_kills_workers_is_isolated_and_its_neighbours_are_not_blamed(world):
+    world.declare(group="bystander", max_attempts=1)
+    stream, latch = world.declare(max_attempts=1, on_dead=True), world.latch()
+    publish_numbers(stream, range(10), keys=3)
+    stream.publish(
+        "t", {"only": "g", "crashes": 99, **latch.counted}, key="k0", business_id="poison"
+    )
+    publish_numbers(stream, range(10, 20), keys=3)
+    world.relay()
+    assert run_until_it_survives(world) == [-signal.SIGKILL] * 3
+    row = DeadLetter.objects.get()
+    assert (row.business_id, row.cause) == ("poison", "WorkerCrashed")
+    assert world.effects("on_dead", "type") == ["WorkerCrashed"]
+    world.assert_in_order(20)
+    assert world.effects("bystander", "attempt") == [1] * 21
+
+
+def test_an_on_dead_that_kills_workers_is_given_up(world):
+    world.declare(max_attempts=1, on_dead=True).publish("t", {"fails": 9, "on_dead_crashes": True})
+    assert len(run_until_it_survives(world)) == 4
+    assert "on_dead also ended its process" in DeadLetter.objects.get().error
+
+
+@several_writers
+def test_a_handler_past_its_timeout_ends_the_process_and_uses_an_attempt(world):
+    world.declare(timeout=0.5, max_attempts=2, on_dead=True).publish("t", world.latch().data)
+    assert run_until_it_survives(world) == [70, 70]
+    assert "ran past its timeout" in world.processes[0].log
+    assert "in wait_for" in world.processes[0].log
+    assert DeadLetter.objects.get().cause.startswith("HandlerTimeout")
+    assert (world.effects(), world.effects("on_dead", "type")) == ([], ["HandlerTimeout"])
+
+
+@several_writers
+def test_the_database_ends_a_frozen_workers_transaction(world):
+    world.configure(CLAIM_AFTER=1)
+    stream, latch = world.declare(timeout=2), world.latch()
+    publish_numbers(stream, [0], **latch.data)
+    publish_numbers(stream, [1])
+    frozen = world.worker()
+    latch.entered()
+    frozen.signal(signal.SIGSTOP)
+    latch.open()
+    world.worker()
+    world.wait_for_effects(2)
+    frozen.signal(signal.SIGCONT)
+    frozen.stop()
+    assert (world.effects(), world.effects(column="attempt")) == ([0, 1], [1, 1])
+
+
+@several_writers
+def test_a_slow_group_delays_neither_another_nor_the_relay(world):
+    world.declare(group="quick")
+    stream, latch = world.declare(), world.latch()
+    publish_numbers(stream, [0], only="g", **latch.data)
+    world.background()
+    latch.entered()
+    publish_numbers(stream, range(1, 20))
+    world.wait_for_effects(20, "quick")
+    assert world.effects() == []
+
+
+def test_names_are_stable_and_never_shared(world):
+    world.configure(CLAIM_AFTER=5)
+    world.declare()
+    host = socket.gethostname()
+    first = world.worker().logged(f"Worker {host}-1 ")
+    world.worker().logged(f"Worker {host}-2 ")
+    clash = world.worker("--name", f"{host}-2")
+    assert clash.wait() == 1
+    assert "already named" in clash.log
+    first.kill()
+    world.worker().logged(f"Worker {host}-1 ")
+
+
+def test_a_restart_of_redis_is_ridden_out_quietly(world, own_redis):
+    stream = world.declare()
+    worker = world.worker()
+    publish_numbers(stream, [0])
+    world.wait_for_effects(1)
+    own_redis.stop()
+    publish_numbers(stream, range(1, 5))
+    worker.logged("Redis is unreachable")
+    own_redis.start()
+    world.wait_for_effects(5)
+    assert (worker.stop(), world.effects()) == (0, list(range(5)))
+    assert worker.log.count("unreachable") <= 6
+    assert "Traceback" not in worker.log
+
+
+@on_postgres
+def test_a_restart_of_the_database_uses_no_attempt(world, database_server):
+    stream, latch = world.declare(max_attempts=1), world.latch()
+    publish_numbers(stream, [0], **latch.data)
+    publish_numbers(stream, range(1, 5))
+    worker = world.worker()
+    latch.entered()
+    connections.close_all()
+    database_server.stop()
+    latch.open()
+    worker.logged("is waiting")
+    database_server.start()
+    world.wait_for_effects(5)
+    assert (world.effects(), set(world.effects(column="attempt"))) == (list(range(5)), {1})
+    assert (worker.stop(), "Traceback" in worker.log) == (0, False)
+
+
+@on_postgres
+def test_an_outage_during_a_retry_gives_the_attempt_back(world):
+    stream, latch = world.declare(max_attempts=2, backoff=[3600]), world.latch()
+    latch.open()
+    publish_numbers(stream, [0], fails=1, **latch.data)
+    world.burst()
+    latch.path.unlink()
+    FailedEvent.objects.update(due_at=0)
+    world.background()
+    latch.entered(2)
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+            "WHERE query LIKE '%probe_effect%' AND state = 'idle in transaction'"
+        )
+    latch.open()
+    world.wait_for_effects(1)
+    assert (world.effects(column="attempt"), latch.calls) == ([2], 3)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("arguments", "streams", "remedy"),
+    [
+        (["--stream", "ordrs"], {}, "Did you mean 'orders'?"),
+        (["--group", "nope"], {}, "Choose from: g"),
+        ([], {"REDIS_URL": "localhost:6379"}, "must start with redis://"),
+        ([], {"REDIS_URL": "redis://:hun/ter2@localhost"}, "percent-encode"),
+        (["--burst"], {"REDIS_URL": "unix:///nowhere?password=hunter2"}, "Start it, or correct"),
+        (["--threads", "0"], {}, "not a whole number from 1"),
+    ],
+)
+def test_bad_input_gets_a_remedy(world, arguments, streams, remedy):
+    world.declare("orders")
+    worker = world.worker(*arguments, STREAMS=world.settings.STREAMS | streams)
+    assert worker.wait() != 0
+    assert remedy in worker.log
+    assert not any(text in worker.log for text in ("Traceback", "hun", "ter2"))
+
+
+@pytest.mark.once
+def test_a_missing_migration_gets_a_remedy(world):
+    world.declare()
+    empty = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(world.folder / "empty")}
+    worker = world.worker(DATABASES={"default": empty})
+    assert worker.wait() == 1
+    assert "Run `manage.py migrate`" in worker.log
+
+
+@pytest.mark.once
+def test_liveness_probe_and_metrics(world):
+    stream, port = world.declare(max_attempts=1), free_port()
+    worker = world.worker("--listen", port)
+    publish_numbers(stream, range(3))
+    stream.publish("t", {"fails": 1}, key="k0")
+    worker.logged("dead s/g")
+
+    def get(path):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return opener.open(f"http://127.0.0.1:{port}{path}").read().decode()
+
+    assert get("/healthz") == "ok\n"
+    lines = get("/metrics").splitlines()
+    assert 'streams_events_total{group="g",outcome="processed",stream="s"} 3.0' in lines
+    assert 'streams_dead_letters{group="g",stream="s"} 1.0' in lines
+    assert 'streams_relay_up{database="default"} 1.0' in lines
+
+
+@pytest.mark.once
+def test_reload_restarts_when_code_changes(world):
+    stream, module = world.declare(), world.folder / "watched.py"
+    module.write_text("")
+    worker = world.worker(
+        "--reload", environment={"PYTHONPATH": str(world.folder), "TEST_IMPORT": "watched"}
+    )
+    worker.logged("serves s/g")
+    wait_for(
+        lambda: (
+            "changed, reloading" in worker.log
+            or worker.log.count("serves s/g") > 1
+            or module.touch()
+        )
+    )
+    wait_for(lambda: worker.log.count("serves s/g") > 1)
+    publish_numbers(stream, [0])
+    world.wait_for_effects(1)
+    assert "Traceback" not in worker.log

@@ -1,0 +1,235 @@
+"""A test's Redis, declarations and workers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from io import StringIO
+from pathlib import Path
+
+import pytest
+from django.core.management import call_command
+from django.db import connection, connections
+
+from streams_app.broker import Broker, StreamKey
+from streams_app.declarations import registry
+from streams_app.models import FailedEvent, GroupRecord, StreamRecord
+from streams_app.processes.worker import Worker, WorkerOptions
+from tests.probe import script
+from tests.probe.models import Effect
+from tools.processes import wait_for
+
+ROOT = Path(__file__).parent.parent
+DATABASE = os.environ.get("TEST_DATABASE", "postgres")
+several_writers = pytest.mark.skipif(DATABASE == "sqlite", reason="SQLite has one writer")
+on_postgres = pytest.mark.skipif(DATABASE != "postgres", reason="needs PostgreSQL itself")
+
+
+class Process:
+    def __init__(self, arguments, environment, log):
+        self.log_file = log
+        with log.open("w") as output:
+            command = [sys.executable, ROOT / "manage.py", *map(str, arguments)]
+            self.popen = subprocess.Popen(
+                command, env=environment, stdout=output, stderr=output, process_group=0
+            )
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def logged(self, text):
+        wait_for(lambda: text in self.log, lambda: f"{text!r} in:\n{self.log}")
+        return self
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    def wait(self):
+        return self.popen.wait(90)
+
+    def stop(self):
+        self.signal(signal.SIGTERM)
+        return self.wait()
+
+    def kill(self):
+        if self.popen.poll() is None:
+            os.killpg(self.popen.pid, signal.SIGKILL)
+        self.wait()
+
+
+class Latch:
+    """Holds a scripted handler until the test opens it."""
+
+    def __init__(self, path):
+        self.path, self._calls = path, path.with_suffix(".calls")
+        self.counted = {"calls": str(self._calls)}
+        self.data = {"until": str(path), **self.counted}
+
+    @property
+    def calls(self):
+        return len(self._calls.read_text()) if self._calls.exists() else 0
+
+    def entered(self, times=1):
+        wait_for(lambda: self.calls >= times, "the handler to start")
+
+    def open(self):
+        self.path.touch()
+
+
+class World:
+    def __init__(self, topology, settings, folder):
+        self.settings, self.folder = settings, folder
+        self.declarations, self.processes, self.workers, self.latches = [], [], [], []
+        self.overrides = {"WAKE_IN_TESTS": True}
+        self.use(topology)
+
+    def __enter__(self):
+        self.flush()
+        GroupRecord.objects.all().delete()
+        StreamRecord.objects.all().delete()
+        return self
+
+    def __exit__(self, *error):
+        self.stop_all()
+        for process in self.processes:
+            print(process.log)
+
+    def stop_all(self):
+        for latch in self.latches:
+            latch.open()
+        for process in self.processes:
+            process.kill()
+        for worker, _ in self.workers:
+            worker.stop.set()
+        for _, thread in self.workers:
+            thread.join()
+
+    def use(self, topology):
+        self.topology = topology
+        self.configure()
+
+    def configure(self, **overrides):
+        self.overrides |= overrides
+        self.settings.STREAMS = {**self.topology.settings, **self.overrides}
+
+    def declare(self, name="s", group="g", **declaration):
+        self.declarations.append({"name": name, "group": group, **declaration})
+        return script.declare(**self.declarations[-1])
+
+    def forget_declarations(self):
+        """As a deploy of other code would."""
+        self.declarations.clear()
+        registry.streams.clear()
+        registry._groups.clear()
+
+    def latch(self):
+        self.latches.append(Latch(self.folder / f"latch{len(self.latches)}"))
+        return self.latches[-1]
+
+    # Running things
+
+    def command(self, *arguments):
+        output = StringIO()
+        call_command(*map(str, arguments), stdout=output, stderr=output)
+        return output.getvalue()
+
+    def burst(self, *arguments):
+        self.command("stream_consume", "--burst", *arguments)
+
+    def relay(self):
+        self.command("stream_relay", "--burst")
+
+    def background(self, **options):
+        """A worker in threads of this process."""
+        worker = Worker(WorkerOptions(**{"groups": registry.groups(), **options}))
+        thread = threading.Thread(target=worker.run)
+        self.workers.append((worker, thread))
+        thread.start()
+        wait_for(lambda: worker._loops and all(loop.ident for loop in worker._loops), "a worker")
+        return worker
+
+    def spawn(self, *arguments, environment=None, **settings):
+        given = {
+            "DATABASES": connections.settings,
+            "STREAMS": self.settings.STREAMS,
+            "PROBE_DECLARATIONS": self.declarations,
+            **settings,
+        }
+        variables = {"DJANGO_SETTINGS_MODULE": "tests.settings", "TEST_WORLD": json.dumps(given)}
+        log = self.folder / f"process{len(self.processes)}.log"
+        self.processes.append(Process(arguments, os.environ | variables | (environment or {}), log))
+        return self.processes[-1]
+
+    def worker(self, *arguments, **settings):
+        return self.spawn("stream_consume", *arguments, **settings)
+
+    # Looking at Redis and the tables
+
+    def redis(self, key="s"):
+        return self.topology.holder_of(key).client()
+
+    def flush(self):
+        for server in self.topology.primaries():
+            server.call("FLUSHALL")
+
+    def state(self, stream="s", partition=-1):
+        with Broker() as broker:
+            return StreamKey(broker, stream, partition).inspect()
+
+    def entries(self, key="s"):
+        return [
+            {name.decode(): value.decode() for name, value in fields.items()}
+            for _, fields in self.redis(key).xrange(key)
+        ]
+
+    def pending(self, group="g", key="s"):
+        return self.redis(key).xpending_range(key, group, "-", "+", 100_000)
+
+    def strand(self, count=1, consumer="gone", group="g", key="s"):
+        """Read entries as a worker that then dies, and return their IDs."""
+        client = self.redis(key)
+        if group not in self.state(key).groups:
+            client.xgroup_create(key, group, "0")
+        client.xreadgroup(group, consumer, {key: ">"}, count=count)
+        rows = client.xpending_range(key, group, "-", "+", 100_000, consumer)
+        return [row["message_id"].decode() for row in rows]
+
+    def effects(self, group="g", column="n", using="default", **filters):
+        rows = Effect.objects.using(using).filter(group=group, **filters).order_by("id")
+        return list(rows.values_list(column, flat=True))
+
+    def wait_for_effects(self, count, group="g", seconds=60):
+        def describe():
+            stored = list(FailedEvent.objects.values_list("state", "attempts", "error")[:5])
+            return f"{count} effects, but found {self.effects(group)[:50]}; stored: {stored}"
+
+        wait_for(lambda: Effect.objects.filter(group=group).count() >= count, describe, seconds)
+
+    def assert_in_order(self, count, group="g"):
+        """Each n in range(count) took effect once, and in rising order for its key."""
+        by_key = {}
+        for key, n in zip(self.effects(group, "key"), self.effects(group), strict=True):
+            by_key.setdefault(key, []).append(n)
+        assert sorted(self.effects(group)) == list(range(count))
+        assert by_key == {key: sorted(numbers) for key, numbers in by_key.items()}
+
+
+def publish_numbers(stream, numbers, keys=1, **data):
+    stream.publish_many(
+        {"type": "t", "data": {"n": n, **data}, "key": f"k{n % keys}"} for n in numbers
+    )
+
+
+def in_thread(function):
+    def run():
+        try:
+            function()
+        finally:
+            connection.close()
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    return thread
