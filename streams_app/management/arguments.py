@@ -62,6 +62,13 @@ def end_time(text: str) -> datetime:
     return _moment(text, time.max)
 
 
+def some_text(text: str) -> str:
+    """An unset shell variable must not turn into a filter that matches everything."""
+    if not text.strip():
+        raise ArgumentTypeError("it is empty")
+    return text.strip()
+
+
 def worker_name(text: str) -> str:
     if not re.fullmatch(r"[\w.:@-]{1,100}", text):
         raise ArgumentTypeError("a name is 1 to 100 letters, digits or _ . : @ -")

@@ -1,13 +1,14 @@
 """OpenTelemetry: the publisher's trace continues in the handler. Active once a provider is set."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from streams_app import instrumentation
 from streams_app.event import Event
+from streams_app.text import printable, scrub, shorten
 
 _propagator = TraceContextTextMapPropagator()
 
@@ -28,8 +29,13 @@ def _current_traceparent() -> str:
 def _handler_span(
     group: str, events: Sequence[Event], traceparents: Sequence[str]
 ) -> AbstractContextManager[object]:
-    if _has_no_provider():
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         return instrumentation.no_span(group, events, traceparents)
+    return _span(group, events, traceparents)
+
+
+@contextmanager
+def _span(group: str, events: Sequence[Event], traceparents: Sequence[str]) -> Iterator[None]:
     parents = [_propagator.extract({"traceparent": text}) for text in traceparents if text]
     stream, single = events[0].stream, len(events) == 1
     attributes: dict[str, str | int] = {
@@ -47,14 +53,20 @@ def _handler_span(
         attributes["messaging.batch.message_count"] = len(events)
     # A batch has many causes, so it links to them all and continues none.
     causes = [] if single else [trace.get_current_span(p).get_span_context() for p in parents]
-    return trace.get_tracer("streams_app").start_as_current_span(
+    with trace.get_tracer("streams_app").start_as_current_span(
         f"process {stream}",
         context=parents[0] if single and parents else None,
         kind=trace.SpanKind.CONSUMER,
         attributes=attributes,
         links=[trace.Link(cause) for cause in causes],
-    )
-
-
-def _has_no_provider() -> bool:
-    return isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+        # OpenTelemetry would record the error's text as it is, sensitive values and all.
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        try:
+            yield
+        except Exception as error:
+            text = scrub(f"{type(error).__name__}: {error}", *(event.data for event in events))
+            span.set_attribute("error.type", type(error).__name__)
+            span.set_status(trace.StatusCode.ERROR, shorten(printable(text), 500))
+            raise

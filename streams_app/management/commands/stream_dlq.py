@@ -34,7 +34,11 @@ class Command(StreamsCommand):
         add("--stream")
         add("--group")
         add("--type")
-        add("--cause", help="Part of a cause, such as an exception's name.")
+        add(
+            "--cause",
+            type=arguments.some_text,
+            help="Part of a cause, such as an exception's name.",
+        )
         add("--business-id", "--key", dest="about", metavar="ID", help="A business ID or key.")
         add("--since", type=arguments.start_time, help="Such as 2h, or '2027-01-31 09:30'.")
         add("--until", type=arguments.end_time)

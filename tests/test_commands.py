@@ -1,0 +1,224 @@
+"""stream_status, stream_dlq, stream_tail, stream_replay and stream_group."""
+
+import json
+from argparse import ArgumentTypeError
+from datetime import UTC, datetime
+
+import pytest
+from django.core.management import CommandError
+
+from streams_app import Stream
+from streams_app.management import arguments
+from streams_app.models import DeadLetter, FailedEvent, OperatorAction
+from streams_app.operations import status
+from tests.world import publish_numbers
+from tools.processes import wait_for
+
+
+def report(world, *options):
+    return json.loads(world.command("stream_status", "--json", *options))
+
+
+def problem_codes(world, *options):
+    return {problem["code"] for problem in report(world, *options)["problems"]}
+
+
+@pytest.mark.parametrize(("read", "counted_exactly"), [(30, 20_000), (30, 100), (2400, 200)])
+def test_the_backlog_is_true_even_after_trimming(world, monkeypatch, read, counted_exactly):
+    monkeypatch.setattr(status, "COUNTED_EXACTLY", counted_exactly)
+    publish_numbers(world.declare(), range(2500))
+    world.relay()
+    world.strand(read)
+    world.redis().xtrim("s", maxlen=2490, approximate=False)
+    group = report(world)["streams"]["s"]["groups"]["g"]
+    assert (group["backlog"], group["pending"]) == (2500 - read, read)
+    world.redis().xtrim("s", maxlen=50, approximate=False)
+    assert report(world)["streams"]["s"]["groups"]["g"]["backlog"] == 50
+
+
+def test_check(world):
+    stream = world.declare(max_attempts=1)
+    assert "Healthy." in world.command("stream_status", "--check")
+    publish_numbers(stream, range(3))
+    assert problem_codes(world) == {"no_relay"}
+    world.relay()
+    world.strand()
+    assert problem_codes(world) == {"no_worker"}
+    limits = ("--max-age", "0.001s", "--max-backlog", 1, "--max-pending", 0)
+    assert problem_codes(world, *limits) == {"no_worker", "age", "backlog", "pending"}
+    with pytest.raises(CommandError, match="check failed"):
+        world.command("stream_status", "--check")
+    stream.publish("t", {"fails": 1})
+    world.background(name="gone")
+    wait_for(lambda: DeadLetter.objects.exists() and not world.pending())
+    assert (problem_codes(world), problem_codes(world, "--max-dead", 1)) == ({"dead"}, set())
+
+
+def test_status_with_redis_down(world, own_redis):
+    world.declare().publish("t", {})
+    own_redis.stop()
+    assert problem_codes(world) == {"redis"}
+    assert report(world)["streams"]["s"]["unsent"] == 1
+
+
+@pytest.fixture
+def fix(world):
+    """Six dead letters in group g, none in the other, until the latch is opened."""
+    world.declare(group="fine")
+    stream, fix = world.declare(), world.latch()
+    publish_numbers(
+        stream,
+        range(6),
+        keys=2,
+        only="g",
+        broken_until=str(fix.path),
+        password="hunter2",
+        note="\x1b[2J",
+    )
+    world.burst()
+    return fix
+
+
+def test_dlq_list_show_and_export(world, fix):
+    first = DeadLetter.objects.order_by("id").first()
+    listed = world.command("stream_dlq", "list", "--key", "k0", "--since", "5m")
+    assert (listed.count("Reject: Still broken."), "3 in all" in listed) == (3, True)
+    assert "Reject at tests.probe.script" in world.command("stream_dlq", "list", "--by-cause")
+    shown, exported = (
+        world.command("stream_dlq", "show", first.id),
+        world.command("stream_dlq", "export"),
+    )
+    assert "Traceback" in shown
+    assert not any(text in shown + exported for text in ("hunter2", "\x1b"))
+    records = [json.loads(line) for line in exported.splitlines()]
+    assert [record["data"]["n"] for record in records] == list(range(6))
+    assert records[0]["data"]["note"] == "\x1b[2J"
+    assert "hunter2" in world.command("stream_dlq", "export", "--unmasked")
+
+
+def test_dlq_replay_goes_in_order_to_the_failed_group_only(world, fix):
+    fix.open()
+    assert "Would replay 6 " in world.command("stream_dlq", "replay", "--all", "--dry-run")
+    assert (DeadLetter.objects.count(), OperatorAction.objects.count()) == (6, 0)
+    assert "Replayed 6 " in world.command("stream_dlq", "replay", "--all", "--cause", "Reject")
+    world.burst()
+    assert world.effects() == world.effects("fine") == list(range(6))
+    action = OperatorAction.objects.get()
+    assert (action.action, action.count, action.actor.endswith("(shell)")) == ("replay", 6, True)
+    assert set(FailedEvent.objects.values_list("state", flat=True)) == {"resolved"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["discard"], "or --all"),
+        (["discard", "--group", "g"], "or --all"),
+        (["replay", "999999"], "has the ID 999999"),
+        (["list", "--group", "fin"], "Did you mean 'fine'"),
+        (["discard", "--all", "--stream", ""], "Unknown stream"),
+        (["discard", "--all", "--cause", ""], "empty"),
+        (["list", "--since", "01/02/2027"], "not a time such as"),
+    ],
+)
+def test_dlq_refuses_what_is_unclear(world, fix, options, message):
+    with pytest.raises(CommandError, match=message):
+        world.command("stream_dlq", *options)
+    assert DeadLetter.objects.count() == 6
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2027-01-31 09:30",
+        "2027-01-31T08:30:00Z",
+        " 2027-01-31 08:30:00 UTC",
+        "2027-01-31 09:30:00,000",
+    ],
+)
+def test_times_as_people_type_them(settings, text):
+    settings.TIME_ZONE = "Europe/Berlin"
+    assert arguments.start_time(text) == datetime(2027, 1, 31, 8, 30, tzinfo=UTC)
+
+
+def test_a_date_ends_at_midnight_and_an_ambiguous_time_is_refused(settings):
+    settings.TIME_ZONE = "Europe/Berlin"
+    assert arguments.end_time("2027-01-31").isoformat() == "2027-01-31T23:59:59.999999+01:00"
+    with pytest.raises(ArgumentTypeError, match="clocks change"):
+        arguments.start_time("2027-10-31 02:30")
+
+
+def test_tail_prints_ranges_and_takes_nothing(world):
+    stream = world.declare(stream={"partitions": 2})
+    publish_numbers(stream, range(450), keys=1, token="hunter2")
+    world.relay()
+
+    def tail(*options):
+        lines = world.command("stream_tail", "s", "--json", *options).splitlines()
+        return [json.loads(line) for line in lines]
+
+    everything = tail("--since", "1h")
+    assert [entry["data"] for entry in everything] == [
+        {"n": n, "token": "********"} for n in range(450)
+    ]
+    assert tail("-n", 2) == everything[-2:]
+    assert (
+        tail("--since", everything[5]["entry_id"], "--until", everything[7]["entry_id"])
+        == everything[5:8]
+    )
+    assert tail("--until", "1h") == []
+    world.burst()
+    world.assert_in_order(450)
+
+
+@pytest.mark.once
+def test_tail_follows(world):
+    publish_numbers(world.declare(), [0])
+    world.relay()
+    tail = world.spawn("stream_tail", "s").logged('{"n": 0}')
+    world.redis().xadd("s", {"junk": b"\xff\x1b"})
+    tail.logged(r'(undecodable)  {"junk": "\udcff\u001b"}')
+    assert tail.log.count("\n") == 2
+
+
+def test_replay_skips_what_was_processed_unless_told_otherwise(world):
+    stream = world.declare(types=["old"])
+    for n, kind, business_id in [
+        (0, "old", "a"),
+        (0, "old", "a"),
+        (1, "new", "b"),
+        (2, "other", "c"),
+    ]:
+        stream.publish(kind, {"n": n}, business_id=business_id, key="k")
+    world.burst()
+    world.forget_declarations()
+    world.declare(types=["old", "new"]).publish("new", {"n": 3}, key="k")
+    world.relay()
+    replay = ("stream_replay", "s", "g", "--since", "1h")
+    assert "Would queue 1 " in world.command(*replay, "--dry-run")
+    assert "skipped 2 already handled and 1 not subscribed" in world.command(*replay)
+    world.burst()
+    assert world.effects() == [0, 1, 3]
+    assert "Queued 0 " in world.command(*replay, "--until", "30m", "--reapply")
+    assert "Queued 3 " in world.command(*replay, "--reapply")
+    world.burst()
+    assert world.effects() == [0, 1, 3, 0, 1, 3]
+
+
+def test_a_paused_group_handles_nothing_until_it_is_resumed(world):
+    world.declare(group="other")
+    publish_numbers(world.declare(), range(3))
+    world.command("stream_group", "pause", "s", "g")
+    world.background()
+    world.wait_for_effects(3, "other")
+    assert (world.effects(), "s/g (paused)" in world.command("stream_status")) == ([], True)
+    with pytest.raises(CommandError, match="live workers"):
+        world.command("stream_group", "retire", "s", "g", "--force")
+    world.command("stream_group", "resume", "s", "g")
+    world.wait_for_effects(3)
+
+
+def test_unknown_names_get_the_nearest(world):
+    Stream("orders").handler("t", group="shipping")(print)
+    for command in (["stream_tail", "order"], ["stream_replay", "orders", "ship", "--since", "1h"]):
+        with pytest.raises(CommandError, match="Did you mean 'orders"):
+            world.command(*command)

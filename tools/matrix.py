@@ -1,0 +1,79 @@
+"""`make test-all`: the suite on the other databases, topologies and library versions."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+OLDEST = ["django==5.2", "redis==6.0.0"]
+VERSIONS = "import django, redis, sys; print(sys.version.split()[0], django.__version__, redis.__version__)"
+
+
+def succeeds(*command: object) -> bool:
+    return subprocess.run([str(part) for part in command], capture_output=True).returncode == 0
+
+
+def conda_program(package: str, name: str) -> str | None:
+    """Install from conda-forge, if micromamba is here and the package exists for this machine."""
+    prefix = ROOT / f".venv-conda-{name}"
+    if not (prefix / "bin" / name).exists() and shutil.which("micromamba"):
+        print(f"Trying to install {package} from conda-forge into {prefix.name}", flush=True)
+        succeeds("micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", package)
+    return str(prefix / "bin" / name) if (prefix / "bin" / name).exists() else None
+
+
+def python_for_django_6() -> str:
+    found = filter(None, (shutil.which(f"python3.{minor}") for minor in (14, 13, 12)))
+    python = next((path for path in found if succeeds(path, "-c", "import ensurepip")), None)
+    python = python or conda_program("python=3.14", "python")
+    if python is None:
+        sys.exit("Django 6 needs Python 3.12 or newer. Put one, or micromamba, on the PATH.")
+    return python
+
+
+def environment(name: str, python: str, pins: list[str]) -> Path:
+    folder = ROOT / f".venv-{name}"
+    subprocess.run([python, "-m", "venv", folder], check=True)
+    install = [folder / "bin/pip", "install", "--quiet", "-r", "requirements.txt", "mysqlclient"]
+    subprocess.run([*install, *pins], cwd=ROOT, check=True)
+    return folder
+
+
+def main(only: list[str]) -> int:
+    oldest = environment("oldest", sys.executable, OLDEST)
+    middle = environment("django60", python_for_django_6(), ["django==6.0.*", "redis==7.*"])
+    newest = environment("newest", python_for_django_6(), ["--upgrade", "django==6.1.*", "redis"])
+    runs = {
+        "oldest": (oldest, {}),
+        "newest": (newest, {}),
+        "sqlite": (middle, {"TEST_DATABASE": "sqlite"}),
+        "mariadb": (newest, {"TEST_DATABASE": "mariadb"}),
+        "pgbouncer": (newest, {"TEST_DATABASE": "pgbouncer"}),
+        "cluster": (newest, {"TEST_REDIS": "cluster"}),
+        "sentinel": (newest, {"TEST_REDIS": "sentinel"}),
+        "oldest-cluster": (oldest, {"TEST_REDIS": "cluster", "TEST_DATABASE": "mariadb"}),
+    }
+    results = []
+    if valkey := shutil.which("valkey-server") or conda_program("valkey-server", "valkey-server"):
+        runs["valkey"] = (newest, {"REDIS_SERVER": valkey})
+    else:
+        results.append("NOT RUN  valkey: it could not be installed on this machine")
+    for name, (folder, variables) in runs.items():
+        if only and name not in only:
+            continue
+        print(f"\n== {name}", flush=True)
+        selection = ["-m", "not once"] if variables else []
+        command = [str(folder / "bin/pytest"), "-q", "-n", "3", *selection]
+        failed = subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
+        versions = subprocess.check_output([folder / "bin/python", "-c", VERSIONS], text=True)
+        results.append(
+            f"{'FAILED' if failed else 'passed':<8} {name} (Python, Django, redis-py: {versions.strip()})"
+        )
+    print("", *results, sep="\n")
+    return int(any(result.startswith("FAILED") for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
