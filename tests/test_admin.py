@@ -17,21 +17,12 @@ from streams_app.models import (
     ProcessedEvent,
     ScheduledEvent,
 )
+from tests.urls import ops_site
 from tests.world import publish_numbers
 
 BASE = "/admin/streams_app/"
 MARKUP = "<script>alert(1)</script>"
-LISTS = [
-    "overview",
-    "timeline",
-    "deadletter",
-    "failedevent",
-    "pendingentry",
-    "outboxevent",
-    "scheduledevent",
-    "processedevent",
-    "operatoraction",
-]
+LISTS = [model._meta.model_name for model in ops_site._registry]
 
 
 def staff(*codenames):

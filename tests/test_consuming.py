@@ -309,3 +309,41 @@ def test_each_outcome_sends_its_signal_and_a_bad_receiver_harms_nothing(world):
     signals.event_processed.disconnect(bad)
     expected = zip([*names, "processed"], "1124334", strict=True)
     assert sorted(seen) == sorted((name, "s", "g", business_id) for name, business_id in expected)
+
+
+def test_an_on_dead_that_loses_its_connection_blocks_nothing(world):
+    stream = world.declare(types=["t"])
+    stream.handler("bad", group="g", on_dead=lambda *_: connection.close())(raising(Reject("bad")))
+    stream.publish("bad", {})
+    publish_numbers(stream, [0])
+    world.background()
+    world.wait_for_effects(1)
+    assert "on_dead also failed" in wait_for(DeadLetter.objects.first).error
+
+
+def test_a_database_error_in_once_per_is_the_events_own(world):
+    stream = world.declare(types=["t"])
+    stream.handler("bad", group="g", once_per=lambda _: connection.cursor().execute("nonsense"))(
+        print
+    )
+    stream.publish("bad", {})
+    publish_numbers(stream, [0])
+    world.burst()
+    assert (world.effects(), DeadLetter.objects.get().type) == ([0], "bad")
+
+
+@on_postgres
+@pytest.mark.parametrize("batch", [None, 10])
+def test_a_handler_waits_for_locks_as_usual(world, batch):
+    stream, seen = Stream("s"), set()
+
+    @stream.handler("t", group="g", batch=batch)
+    def handle(_):
+        seen.add(connection.cursor().execute("SHOW lock_timeout").fetchone()[0])
+
+    for n, business_id in enumerate("abca"):
+        stream.publish("t", {"n": n}, business_id=business_id)
+    world.burst()
+    assert "Replayed 1" in world.command("stream_dlq", "replay", "--all")
+    world.burst()
+    assert seen == {"0"}

@@ -138,7 +138,6 @@ def test_a_heartbeat_never_takes_an_entry_back(world):
     ids = world.strand(consumer="new-owner")
     with Broker() as broker:
         reader = GroupReader(broker, stream.options, "g", "old-owner")
-        reader.serve([-1])
         reader.keep_alive(-1, ids)
         assert (reader.release(-1, ids), reader.survey(-1, ids).not_mine) == (0, set(ids))
     assert world.pending()[0]["consumer"] == b"new-owner"

@@ -226,3 +226,22 @@ def test_a_removed_subscription_is_no_longer_kept(world):
     world.declare(types=["a"]).publish("b", {})
     world.burst()
     assert (world.effects(), FailedEvent.objects.count(), world.pending()) == ([], 0, [])
+
+
+@pytest.mark.parametrize("who_notices", ["relay", "worker"])
+def test_a_trim_whose_survivors_were_never_recorded_keeps_order(world, who_notices):
+    publish_numbers(world.declare(), range(6))
+    world.relay()
+    # As if the relay had died between appending the last three and recording that.
+    last = list(OutboxEvent.objects.order_by("id").values_list("id", flat=True))[3:]
+    unsent = {
+        "state": OutboxEvent.State.UNSENT,
+        "partition": 0,
+        "position": 0,
+        "first_position": None,
+    }
+    OutboxEvent.objects.filter(id__in=last).update(**unsent)
+    world.redis().xtrim("s", maxlen=3, approximate=False)
+    world.relay() if who_notices == "relay" else world.burst("--no-relay")
+    world.burst()
+    assert world.effects() == list(range(6))

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import threading
 import urllib.request
 
 import pytest
@@ -285,3 +286,35 @@ def test_reload_restarts_when_code_changes(world):
     publish_numbers(stream, [0])
     world.wait_for_effects(1)
     assert "Traceback" not in worker.log
+
+
+def test_a_handler_that_returns_after_its_timeout_loses_nothing(world):
+    latch = world.latch()
+    world.declare(timeout=0.5).publish("t", {"n": 0, **latch.data})
+    worker = world.worker(environment={"TEST_IMPORT": "tests.probe.unrecorded_timeout"})
+    worker.logged("ran past its timeout")
+    latch.open()
+    assert (worker.wait(), world.effects(), len(world.pending())) == (70, [], 1)
+    world.burst()
+    assert world.effects() == [0]
+
+
+@several_writers
+def test_a_slow_on_dead_does_not_starve_the_heartbeat(world):
+    world.configure(CLAIM_AFTER=1)
+    entered, finish, stream = threading.Event(), threading.Event(), world.declare(group=None)
+    options = {
+        "max_attempts": 2,
+        "backoff": [0],
+        "on_dead": lambda *_: entered.set() or finish.wait(60),
+    }
+    stream.handler("t", group="g", **options)(lambda event: 1 / 0)
+    stream.publish("t", {})
+    world.background(name="w")
+    entered.wait(60)
+    seen = set()
+    try:
+        wait_for(lambda: seen.add(Lease.objects.get(name="worker:w").expires_at) or len(seen) > 5)
+    finally:
+        finish.set()
+    assert wait_for(DeadLetter.objects.first).attempts == 2

@@ -8,7 +8,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 OLDEST = ["django==5.2", "redis==6.0.0"]
-VERSIONS = "import django, redis, sys; print(sys.version.split()[0], django.__version__, redis.__version__)"
+VERSIONS = (
+    "import django, platform, redis; print(f'Python {platform.python_version()}, '"
+    "f'Django {django.__version__}, redis-py {redis.__version__}')"
+)
 
 
 def succeeds(*command: object) -> bool:
@@ -36,7 +39,14 @@ def python_for_django_6() -> str:
 def environment(name: str, python: str, pins: list[str]) -> Path:
     folder = ROOT / f".venv-{name}"
     subprocess.run([python, "-m", "venv", folder], check=True)
-    install = [folder / "bin/pip", "install", "--quiet", "-r", "requirements.txt", "mysqlclient"]
+    install = [
+        str(folder / "bin/pip"),
+        "install",
+        "--quiet",
+        "-r",
+        "requirements.txt",
+        "mysqlclient",
+    ]
     subprocess.run([*install, *pins], cwd=ROOT, check=True)
     return folder
 
@@ -68,9 +78,7 @@ def main(only: list[str]) -> int:
         command = [str(folder / "bin/pytest"), "-q", "-n", "3", *selection]
         failed = subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
         versions = subprocess.check_output([folder / "bin/python", "-c", VERSIONS], text=True)
-        results.append(
-            f"{'FAILED' if failed else 'passed':<8} {name} (Python, Django, redis-py: {versions.strip()})"
-        )
+        results.append(f"{'FAILED' if failed else 'passed':<8} {name} ({versions.strip()})")
     print("", *results, sep="\n")
     return int(any(result.startswith("FAILED") for result in results))
 

@@ -39,10 +39,13 @@ class GroupReader:
         self._turns: deque[StreamKey] = deque()
         self._busy_keys = 1
 
+    def _key(self, partition: int) -> StreamKey:
+        return self.keys.get(partition) or StreamKey(self.broker, self.stream.name, partition)
+
     def serve(self, partitions: Iterable[int]) -> None:
         for partition in partitions:
             if partition not in self.keys:
-                self.keys[partition] = StreamKey(self.broker, self.stream.name, partition)
+                self.keys[partition] = self._key(partition)
                 self._turns.append(self.keys[partition])
                 self._busy_keys = len(self.keys)
 
@@ -99,14 +102,14 @@ class GroupReader:
 
         A deleted entry comes with no fields and is left as it is, because XCLAIM would drop it.
         """
-        key = self.keys[partition]
+        key = self._key(partition)
         reply = key.run("claim", self.group, self.consumer, int(idle * 1000), count)
         return [(Entry(partition, id_.decode(), fields), times) for id_, fields, times in reply]
 
     def survey(self, partition: int, ids: Sequence[str]) -> Survey:
         """`ids` must be in order."""
         names = flat_key_fields(self.stream)
-        not_mine, blockers, horizon, first = self.keys[partition].run(
+        not_mine, blockers, horizon, first = self._key(partition).run(
             "survey", self.group, self.consumer, " ".join(ids), *names
         )
         return Survey(
@@ -117,15 +120,15 @@ class GroupReader:
         )
 
     def acknowledge(self, partition: int, ids: Sequence[str]) -> None:
-        self.keys[partition].call("XACK", self.group, *ids)
+        self._key(partition).call("XACK", self.group, *ids)
 
     def keep_alive(self, partition: int, ids: Sequence[str]) -> None:
         with suppress(GroupMissing):
-            self.keys[partition].run("keep_alive", self.group, self.consumer, *ids)
+            self._key(partition).run("keep_alive", self.group, self.consumer, *ids)
 
     def release(self, partition: int, ids: Sequence[str], *, started: bool = False) -> int:
         """Let any worker take these entries at once. Unless `started`, the delivery is undone."""
-        key = self.keys[partition]
+        key = self._key(partition)
         try:
             return int(key.run("release", self.group, self.consumer, RELEASED, int(started), *ids))
         except GroupMissing:

@@ -8,7 +8,7 @@ from typing import Any
 
 from streams_app.consuming import lines, outcomes, receipts
 from streams_app.consuming.activity import Activity
-from streams_app.consuming.burial import bury
+from streams_app.consuming.burial import bury, on_dead_columns
 from streams_app.consuming.delivery import Delivery
 from streams_app.consuming.execution import (
     AlreadyApplied,
@@ -16,11 +16,12 @@ from streams_app.consuming.execution import (
     Executor,
     HandlerFailed,
     RivalBusy,
+    blame,
 )
 from streams_app.consuming.failure import Failure
 from streams_app.declarations import Group
 from streams_app.errors import Conflict, Reject, Retry
-from streams_app.storage.databases import DATABASE_ERRORS, close_connections
+from streams_app.storage.databases import close_connections
 from streams_app.storage.sql import DatabaseNow, guarded_transaction
 
 DISCONNECTS_BEFORE_BLAME = 3
@@ -58,9 +59,9 @@ class Applier:
             return self.bury(delivery, Failure.of(delivery.error, delivery), call_on_dead=False)
         try:
             _ = delivery.receipt
-        except DATABASE_ERRORS:
-            raise
         except Exception as error:
+            if isinstance(lost := blame(self.group.options.using, error, None), ConnectionLost):
+                return self._fail(delivery, self._blame_disconnect(delivery, lost))
             return self.bury(delivery, Failure.of(error, delivery))
         try:
             self._execute([delivery])
@@ -73,8 +74,8 @@ class Applier:
             return True
         except HandlerFailed as failed:
             return self._fail(delivery, Failure.of(failed.error, delivery))
-        except ConnectionLost as lost:
-            return self._count_disconnect(delivery, lost)
+        except ConnectionLost as cut:
+            return self._fail(delivery, self._blame_disconnect(delivery, cut))
         return False
 
     def _execute(self, deliveries: Sequence[Delivery]) -> None:
@@ -84,15 +85,15 @@ class Applier:
         self.executor.execute(handler, deliveries)
         outcomes.report(outcomes.PROCESSED, deliveries, duration=time.perf_counter() - started)
 
-    def _count_disconnect(self, delivery: Delivery, lost: ConnectionLost) -> bool:
-        """An outage uses no attempt, but a handler that kills its connection must not loop."""
+    def _blame_disconnect(self, delivery: Delivery, lost: ConnectionLost) -> Failure:
+        """An outage uses no attempt, but code that kills its own connection must not loop."""
         if len(self._disconnects) > 1000:
             self._disconnects.clear()
         self._disconnects[delivery.identity] += 1
         if self._disconnects[delivery.identity] < DISCONNECTS_BEFORE_BLAME:
             raise lost
         close_connections()
-        return self._fail(delivery, Failure.of(lost.error, delivery))
+        return Failure.of(lost.error, delivery)
 
     def _settle_repeat(self, delivery: Delivery) -> bool:
         applied = receipts.find(self.group, [delivery]).get(delivery)
@@ -145,7 +146,11 @@ class Applier:
             self.settle_duplicate(delivery)
             return False
         columns = lines.failure_columns(delivery, failure, self.worker) | extra
-        bury(delivery, failure, columns, self.activity, call_on_dead=call_on_dead)
+        try:
+            bury(delivery, failure, columns, self.activity, call_on_dead=call_on_dead)
+        except ConnectionLost as lost:
+            columns |= on_dead_columns(failure, self._blame_disconnect(delivery, lost))
+            bury(delivery, failure, columns, self.activity, call_on_dead=False)
         detail = f"after attempt {delivery.attempt}"
         outcomes.report(outcomes.DEAD, [delivery], detail, failure=failure)
         return self.group.options.strict

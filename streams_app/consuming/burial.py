@@ -43,18 +43,25 @@ def bury(
         columns["line"] = None
     if call_on_dead and handler is not None and handler.on_dead is not None:
         thread = threading.get_ident()
+        # The row's lock holds the claim from here, and renewing it would block the heartbeat.
+        activity.claims.pop(thread, None)
         running = activity.running[thread] = Running(handler, [delivery], "")
         try:
             _bury_and_call(running, failure, columns)
             return
         except HandlerFailed as failed:
-            own = Failure.of(failed.error, delivery)
-            columns["error"] = f"{failure.message}\non_dead also failed: {own.message}"
-            columns["traceback"] = f"{failure.traceback}\non_dead also failed:\n{own.traceback}"
+            columns |= on_dead_columns(failure, Failure.of(failed.error, delivery))
         finally:
             del activity.running[thread]
     with sql.guarded_transaction(alias):
         _store_and_announce(delivery, failure, columns)
+
+
+def on_dead_columns(failure: Failure, own: Failure) -> dict[str, str]:
+    return {
+        "error": f"{failure.message}\non_dead also failed: {own.message}",
+        "traceback": f"{failure.traceback}\non_dead also failed:\n{own.traceback}",
+    }
 
 
 def _bury_and_call(running: Running, failure: Failure, columns: dict[str, Any]) -> None:

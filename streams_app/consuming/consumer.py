@@ -79,7 +79,7 @@ class Consumer:
                 return False
             return self._work()
         except GroupMissing:
-            self.hand_back_everything()
+            self._hand_back_everything()
             if created := self.reader.create_missing():
                 logger.info("Created group %s on %s", self.group.name, ", ".join(created))
             return True
@@ -97,20 +97,26 @@ class Consumer:
         """After an outage nothing in hand can be trusted, and a read may have gone unseen."""
         self._must_recover = True
         with suppress(BrokerError):
-            self.hand_back_everything()
+            self._hand_back_everything()
 
-    def hand_back_everything(self) -> None:
+    def _hand_back_everything(self) -> None:
         self.hand.drop(self.hand.deliveries())
         self._claim_at = self._due_at = 0.0
         if self._started:
             self.hand.acknowledge()
             self.reader.release_all(started=False)
 
+    def finish(self) -> None:
+        """Only what is in hand: a worker that took over this name may hold entries under it too."""
+        self.hand.acknowledge()
+        self.hand.hand_back(self.hand.deliveries())
+        self.reader.broker.close()
+
     def _recover(self) -> None:
         # Take nothing from Redis until the database answers.
         sql.database_now(self.group.options.using)
         self.waiting.recover()
-        self.hand_back_everything()
+        self._hand_back_everything()
         self._must_recover = False
 
     def _work(self) -> bool:

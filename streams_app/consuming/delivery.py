@@ -45,7 +45,9 @@ class Delivery:
         try:
             if not entry.fields:
                 raise InvalidEvent(
-                    "The entry was deleted from Redis while pending, and is not in the outbox."
+                    "The entry was deleted from Redis while pending, and no outbox row here "
+                    "has its ID. It came from another producer, or was a spare copy of an event "
+                    "that was sent twice."
                 )
             self.message = codec.decode(group.stream, entry)
             self._unused_event = event = self.message.to_event(group.stream.name)

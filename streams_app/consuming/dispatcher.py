@@ -107,7 +107,13 @@ class Dispatcher:
 
     def enqueue(self, deliveries: Sequence[Delivery], progress: Progress) -> None:
         """Store what `sift` has just returned, to be run from the database."""
-        repeats = receipts.duplicates(self.group, deliveries)
+        # A `once_per` function may be what killed the last worker, so its attempt comes first.
+        safe = [
+            d
+            for d in deliveries
+            if not (d.redelivered and d.handler and callable(d.handler.once_per))
+        ]
+        repeats = receipts.duplicates(self.group, safe)
         self._done(outcomes.DUPLICATE, list(repeats), "was already applied", progress)
         fresh = [delivery for delivery in deliveries if delivery not in repeats]
         lines.enqueue(fresh, self._occupied)

@@ -99,6 +99,10 @@ class Executor:
                 self._without_transaction(running)
         finally:
             del self.activity.running[thread]
+            if running.abandoned:
+                # The watchdog is ending the process, and may not have stored the event. Going on
+                # from here would acknowledge it.
+                threading.Event().wait()
 
     def _call(self, running: Running) -> None:
         handler, deliveries = running.handler, running.deliveries
@@ -118,8 +122,10 @@ class Executor:
                 # First in line, because a failing hook raises after the commit.
                 connection.on_commit(lambda: committed.append(None))
                 new = receipts.write(self.group, deliveries, running.handler.timeout)
-                if not new and not (row and row.apply_anyway):
-                    raise AlreadyApplied
+                if not new:
+                    if not (row and row.apply_anyway):
+                        raise AlreadyApplied
+                    sql.restore_lock_wait(self.alias)
                 session, connection.errors_occurred = connection.connection, False
                 self._call(running)
                 require_committable(connection)

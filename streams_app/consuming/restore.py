@@ -53,6 +53,11 @@ def in_first_sent_order(rows: QuerySet[OutboxEvent]) -> Iterator[list[OutboxEven
         yield [found[row_id] for row_id in chunk if row_id in found]
 
 
+def _sent(lane: Lane) -> QuerySet[OutboxEvent]:
+    assert lane._state.db is not None
+    return sent_rows(lane._state.db, lane.stream, lane.partition)
+
+
 class Restorer:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
@@ -63,29 +68,39 @@ class Restorer:
         self._waiting_since: dict[int, float] = {}
         self._aliases: list[str] = []
         self._aliases_expire = 0.0
+        self._writers: set[str] = set()
 
-    def _outboxes(self) -> list[str]:
+    def _lanes(self, partition: int) -> Iterator[Lane]:
+        """An outbox that is down is an outage only if it is known to write this stream."""
         if time.monotonic() > self._aliases_expire:
             self._aliases, self._aliases_expire = outbox_aliases(), time.monotonic() + 60
-        return self._aliases
-
-    def _lane(self, alias: str, partition: int) -> Lane | None:
-        return Lane.objects.using(alias).filter(stream=self.stream, partition=partition).first()
+        for alias in dict.fromkeys([*self._aliases, *self._writers]):
+            try:
+                lane = (
+                    Lane.objects.using(alias)
+                    .filter(stream=self.stream, partition=partition)
+                    .first()
+                )
+            except DATABASE_ERRORS:
+                if alias in self._writers or alias == self.group.options.using:
+                    raise
+                connections[alias].close()
+                self._aliases_expire = 0.0
+            else:
+                if lane is not None:
+                    self._writers.add(alias)
+                    yield lane
 
     def pending_entry(self, entry: Entry) -> Delivery:
         """Rebuild a pending entry that was deleted. Without an outbox row it is undecodable."""
         position = to_position(entry.id)
-        for alias in self._outboxes():
-            if lane := self._lane(alias, entry.partition):
-                row = (
-                    sent_rows(alias, self.stream, entry.partition).filter(position=position).first()
-                )
-                # The relay may have noticed first, and moved the row on.
-                moved = Q(lost_position=position) | Q(first_position=position)
-                rows = [row] if row else self._unconfirmed(lane).filter(moved)
-                for row in rows:
-                    if partition_of(row.key, lane.partitions) == entry.partition:
-                        return delivery_of(self.group, row, entry.id, entry.partition)
+        # The relay may have noticed first, and moved the row on.
+        moved = Q(lost_position=position) | Q(first_position=position)
+        for lane in self._lanes(entry.partition):
+            in_place = _sent(lane).filter(position=position)
+            for row in in_place or self._unconfirmed(lane).filter(moved):
+                if partition_of(row.key, lane.partitions) == entry.partition:
+                    return delivery_of(self.group, row, entry.id, entry.partition)
         return Delivery(self.group, entry)
 
     def _unconfirmed(self, lane: Lane) -> QuerySet[OutboxEvent]:
@@ -100,40 +115,30 @@ class Restorer:
         """
         if head is None or head == self._checked_head.get(partition):
             return True
-        for alias in self._outboxes():
-            try:
-                if not self._close_gap(alias, partition, to_position(head), held):
-                    return False
-            except DATABASE_ERRORS:
-                if alias == self.group.options.using:
-                    raise
-                connections[alias].close()
-                self._aliases_expire = 0.0
+        for lane in self._lanes(partition):
+            if not self._close_gap(lane, to_position(head), held):
+                return False
         self._checked_head[partition] = head
         self._waiting_since.pop(partition, None)
         return True
 
-    def _close_gap(self, alias: str, partition: int, head: int, held: Sequence[Delivery]) -> bool:
-        lane = self._lane(alias, partition)
-        if lane is None or head <= lane.mark:
+    def _close_gap(self, lane: Lane, head: int, held: Sequence[Delivery]) -> bool:
+        if head <= lane.mark:
             return True
-        since = self._waiting_since.setdefault(partition, time.monotonic())
-        if time.monotonic() - since < WAIT_FOR_RELAY and self._relay_is_recording(alias, held):
+        since = self._waiting_since.setdefault(lane.partition, time.monotonic())
+        if time.monotonic() - since < WAIT_FOR_RELAY and self._relay_is_recording(lane, held):
             return False
-        sent = sent_rows(alias, self.stream, partition)
-        cut = sent.filter(position__gt=lane.mark, position__lt=head).exists()
-        # With no survivor, as after a flush, the relay's resend keeps the order by itself.
-        cut = cut and sent.filter(position__gte=head).exists()
+        cut = _sent(lane).filter(position__gt=lane.mark, position__lt=head).exists()
         # Read last: the relay sets the flag before it moves the rows that `cut` looks for.
         lane.refresh_from_db(fields=["has_displaced"])
         if cut or lane.has_displaced:
             self._restore(lane, Q(displaced=True) | Q(state=State.SENT, position__lt=head))
         return True
 
-    def _relay_is_recording(self, alias: str, held: Sequence[Delivery]) -> bool:
+    def _relay_is_recording(self, lane: Lane, held: Sequence[Delivery]) -> bool:
         """Whether the outbox has yet to learn that entries in hand were sent."""
         messages = [delivery.message for delivery in held if delivery.message]
-        rows = OutboxEvent.objects.using(alias).filter(
+        rows = OutboxEvent.objects.using(lane._state.db).filter(
             business_hash__in={hash64(message.business_id) for message in messages},
             event_id__in=[message.id for message in messages],
         )

@@ -127,7 +127,7 @@ class WaitingRunner:
                 else:
                     self.applier.apply(delivery)
             finally:
-                del self.activity.claims[threading.get_ident()]
+                self.activity.claims.pop(threading.get_ident(), None)
             self._interrupted = None
 
     def _account_for_crash(self, delivery: Delivery, row: FailedEvent) -> dict[str, Any]:

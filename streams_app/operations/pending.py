@@ -95,9 +95,7 @@ def find(broker: Broker, address: Address) -> Pending:
 def _reader(broker: Broker, pending: Pending) -> GroupReader:
     address = pending.address
     stream = registry.options_of(address.stream)
-    reader = GroupReader(broker, stream, address.group, pending.info.consumer)
-    reader.serve([address.partition])
-    return reader
+    return GroupReader(broker, stream, address.group, pending.info.consumer)
 
 
 def release(broker: Broker, address: Address, actor: str) -> None:

@@ -14,6 +14,7 @@ from streams_app.declarations import Group
 from streams_app.errors import BrokerError, Refused
 from streams_app.hashing import partition_numbers
 from streams_app.storage import directory, tallies
+from streams_app.storage.databases import DATABASE_ERRORS, close_connections
 from streams_app.storage.leases import HeldLease
 from streams_app.storage.sql import DatabaseNow
 
@@ -39,7 +40,6 @@ class RedisHeartbeat:
             self._beat_at = time.monotonic() + every * 0.9
         failure = None
         for consumer, reader in self._readers.items():
-            reader.serve(list(consumer.reader.keys))
             try:
                 consumer.hand.relieve(reader)
                 if beat:
@@ -82,8 +82,7 @@ class DatabaseHeartbeat:
                     self.name_lost = Refused(
                         "Another worker took this one's name while it was away."
                     )
-                for row in list(self.activity.claims.values()):
-                    lines.unchanged(row).update(due_at=DatabaseNow(settings.claim_after))
+                self._renew_claims()
                 self._beat_at = now + settings.heartbeat_every * 0.75
             self.refresh()
         if now >= self._save_at:
@@ -91,6 +90,13 @@ class DatabaseHeartbeat:
             self._save_at = now + SAVE_TALLIES_EVERY
         self.stop.wait(min(REFRESH_EVERY, settings.heartbeat_every))
         return False
+
+    def _renew_claims(self) -> None:
+        for row in list(self.activity.claims.values()):
+            try:
+                lines.unchanged(row).update(due_at=DatabaseNow(get_settings().claim_after))
+            except DATABASE_ERRORS:  # Its own thread reports the outage; other aliases may be up.
+                close_connections()
 
     def finish(self) -> None:
         tallies.save()

@@ -23,7 +23,7 @@ from streams_app.models import (
     StreamRecord,
     Tally,
 )
-from streams_app.publishing.lane import sent_rows
+from streams_app.publishing.lane import learn_groups, sent_rows
 from streams_app.storage import directory, tallies
 from streams_app.storage.databases import home_alias, outbox_aliases
 from streams_app.storage.leases import WORKER_PREFIX
@@ -87,9 +87,7 @@ class Housekeeper:
         for partition in directory.partitions_ever(record):
             key = StreamKey(self.broker, stream, partition)
             state = key.inspect()
-            known = directory.known_groups(stream)
-            directory.record_seen_groups(stream, state.groups.keys() - known)
-            known |= state.groups.keys()
+            known = learn_groups(stream, key, state)
             yield self._trim(record, key, state, known, aliases)
             for group in state.groups:
                 # Another service's consumers are its own business.

@@ -7,11 +7,10 @@ from streams_app.conf import get_settings
 from streams_app.processes.housekeeping import Housekeeper
 from streams_app.processes.loop import Loop
 from streams_app.publishing.relay import Relay
-from streams_app.storage import sql
 from streams_app.storage.databases import (
     candidate_aliases,
     close_connections,
-    has_table,
+    has_writable_outbox,
     home_alias,
 )
 
@@ -30,9 +29,7 @@ class RelayTask:
     def step(self) -> bool:
         alias = self.relay.alias
         if not self._usable and time.monotonic() >= self._recheck_at:
-            self._usable = alias == home_alias() or (
-                has_table(alias) and not sql.is_read_only(alias)
-            )
+            self._usable = alias == home_alias() or has_writable_outbox(alias)
             self._recheck_at = time.monotonic() + RECHECK_ALIAS_EVERY
             close_connections()
         if self._usable:

@@ -164,7 +164,7 @@ class Worker:
                     c.step,
                     self.stop,
                     interrupted=c.interrupted,
-                    finish=c.hand_back_everything,
+                    finish=c.finish,
                 )
                 for c in consumers
             ]

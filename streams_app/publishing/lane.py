@@ -27,6 +27,17 @@ def sent_rows(alias: str, stream: str, partition: int) -> QuerySet[OutboxEvent]:
     return rows.filter(state=State.SENT).order_by("position")
 
 
+def learn_groups(stream: str, key: StreamKey, state: KeyState) -> set[str]:
+    """Record the groups that other services have created, and return all that are known."""
+    known = directory.known_groups(stream)
+    if state.groups.keys() - known:
+        # Look again, or a group that was retired since `state` was read would come back.
+        seen = key.inspect().groups.keys() - known
+        directory.record_seen_groups(stream, seen)
+        known |= seen
+    return known
+
+
 class LaneWriter:
     """Every write is one statement behind the lease, so a frozen relay holds no database lock."""
 
@@ -89,9 +100,7 @@ class LaneWriter:
     def advance_mark(self, state: KeyState) -> None:
         if self.oldest is None or self.last is None:
             return
-        known = directory.known_groups(self.lane.stream)
-        directory.record_seen_groups(self.lane.stream, state.groups.keys() - known)
-        acknowledged = state.acknowledged_by_all(known)
+        acknowledged = state.acknowledged_by_all(learn_groups(self.lane.stream, self.key, state))
         if acknowledged is None:
             # Nobody reads this stream, so its entries are owed only for the retention time.
             acknowledged = position_at(clock.now() - int(get_settings().keep_outbox * clock.SECOND))
@@ -119,26 +128,23 @@ class LaneWriter:
     def mark_lost(self) -> int:
         """Queue the unconfirmed rows that Redis no longer has for resending, and count them."""
         ranges: list[list[int]] = []
-        first_survivor = None
         in_range = False
         for position, present in self._probe():
-            if present:
-                first_survivor = first_survivor or position
-            elif in_range or len(ranges) == MOST_RANGES:
+            if not present and (in_range or len(ranges) == MOST_RANGES):
                 ranges[-1][1] = position
-            else:
+            elif not present:
                 ranges.append([position, position])
             in_range = not present
         count = 0
         if ranges:
-            if first_survivor and ranges[0][0] < first_survivor:
+            # Any later entry may be one of ours, even if its append was never recorded.
+            head = to_position(self.key.inspect().first_id or "0")
+            if ranges[0][0] < head:
                 self._save(has_displaced=True)
             within = Q(*(Q(position__range=span) for span in ranges), _connector=Q.OR)
             count = self.sent.filter(within, self._leased()).update(
                 # MySQL assigns from left to right, so `position` changes after it was read.
-                displaced=Case(
-                    When(position__lt=first_survivor or 0, then=True), default="displaced"
-                ),
+                displaced=Case(When(position__lt=head, then=True), default="displaced"),
                 lost_position=F("position"),
                 position=F("first_position"),
                 state=State.LOST,

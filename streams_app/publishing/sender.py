@@ -121,7 +121,8 @@ class StreamSender:
                 self._announced_change = True
                 logger.warning(
                     "Stream %s changes from %d to %d partitions once its groups have caught up; "
-                    "new events wait in the outbox",
+                    "new events wait in the outbox. If it has no group yet, start one with the "
+                    "old count, or set the old count again",
                     *(self.stream, self.partitions, partitions),
                 )
             return False

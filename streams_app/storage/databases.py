@@ -5,6 +5,7 @@ from django.db.models import Model
 
 from streams_app.declarations import registry
 from streams_app.models import GroupRecord, OutboxEvent
+from streams_app.storage import sql
 
 DATABASE_ERRORS = (DatabaseError, InterfaceError)
 _POSTGRES_LOCK_STATES = {"55P03", "40P01", "40001"}
@@ -31,13 +32,19 @@ def has_table(alias: str, model: type[Model] = OutboxEvent) -> bool:
     return model._meta.db_table in connections[alias].introspection.table_names()
 
 
+def has_writable_outbox(alias: str) -> bool:
+    """False for a replica, and for a database that was never migrated."""
+    supported = connections[alias].vendor in sql.SUPPORTED_VENDORS
+    return supported and has_table(alias) and not sql.is_read_only(alias)
+
+
 def outbox_aliases(skip_on: tuple[type[Exception], ...] = ()) -> list[str]:
     """The aliases with an outbox. One that is down is left out, unless it is the home alias."""
     home = home_alias()
     found = [home]
     for alias in candidate_aliases():
         try:
-            if alias != home and has_table(alias):
+            if alias != home and has_writable_outbox(alias):
                 found.append(alias)
         except DATABASE_ERRORS:
             connections[alias].close()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from django.db import connections, transaction
+from django.db import OperationalError, connections, transaction
 from django.db.models import Model
 
 from streams_app.publishing import outbox
@@ -126,7 +126,7 @@ def capturing(alias: str) -> Iterator[Capture]:
             yield capture
         except Exception as error:
             # Without hooks, a receiver's error undoes no write and breaks no transaction.
-            if sql.transaction_is_doomed(connection):
+            if isinstance(error, OperationalError) or sql.transaction_is_doomed(connection):
                 raise
             failure = error
         finally:

@@ -6,7 +6,7 @@ from typing import Any
 from django.db import NotSupportedError, connections
 from django.db.models import Q, Value
 from django.db.models.constants import OnConflict
-from django.db.models.expressions import DatabaseDefault  # type: ignore[attr-defined]
+from django.db.models.expressions import DatabaseDefault
 
 from streams_app.publishing.tracking.capture import Capture, active_links
 
@@ -93,7 +93,9 @@ class CapturedInsert:
         if may_conflict:
             self._insert_new(may_conflict, OnConflict.IGNORE)
             matches = Q(*(Q(**key) for own in keys for key in own), _connector=Q.OR)
-            rivals = list(self.stored.filter(matches).values_list("pk", flat=True))
+            no_key = connections[self.capture.alias].features.has_select_for_no_key_update
+            locked = self.stored.filter(matches).order_by("pk").select_for_update(no_key=no_key)
+            rivals = list(locked.values_list("pk", flat=True))
             for link in self.links:
                 self.capture.watch_stored(link, self.model, rivals)
         if self.returns_rows:
@@ -126,6 +128,5 @@ class CapturedInsert:
 
 def _constant(value: Any) -> Any:
     """A database default that is computed, such as a random UUID, stays as it is."""
-    if isinstance(value, DatabaseDefault) and isinstance(value.expression, Value):
-        return value.expression.value
-    return value
+    default = value.get_source_expressions()[0] if isinstance(value, DatabaseDefault) else None
+    return default.value if isinstance(default, Value) else value

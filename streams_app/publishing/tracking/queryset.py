@@ -40,14 +40,17 @@ class TrackedQuerySet(QuerySet[M]):
         count = 0
         with transaction.atomic(using=alias, savepoint=False):
             sql.take_write_lock(connections[alias])
-            for pks in self._pks_in_chunks(whole=self._needs_one_statement(update, assigned)):
+            whole = self._needs_one_statement(update, assigned)
+            # Order matters only to unique columns, and MariaDB miscomputes some ordered updates.
+            rows = (self if whole else self.order_by()).using(alias)
+            for pks in self._pks_in_chunks(whole=whole):
                 with capturing(alias) as capture:
                     for link in links:
                         capture.watch_stored(link, self.model, pks)
                         moved_to = [v for field, _, v in assigned if field.attname == link.column]
                         capture.watch(link, [getattr(v, link.lookup, v) for v in moved_to])
                     # The filter stays on, so a compare-and-set is judged under the lock.
-                    chunk = self.using(alias).filter(pk__in=pks)
+                    chunk = rows.filter(pk__in=pks)
                     count += super(TrackedQuerySet, chunk).update(**values)
         self._result_cache = None
         return count

@@ -1,0 +1,51 @@
+"""`make chaos`. Name runs to choose them, as in `python -m tests.chaos cluster --seed 7`."""
+
+import argparse
+import sys
+from functools import partial
+
+from tests.chaos.run import run
+
+SHORT = {"events": 20_000, "fault_count": 26}
+SABOTAGED = {"events": 6000, "fault_count": 0}
+LOSSES = ["SIGSTOP a worker", "flush Redis", "make handlers fail", "flush Redis", "roll Redis back"]
+# Each run's options, and the violation that it must show.
+RUNS = {
+    "single": ({"events": 100_000, "fault_count": 100}, None),
+    "sentinel": ({**SHORT, "topology": "sentinel"}, None),
+    "cluster": ({**SHORT, "topology": "cluster"}, None),
+    "no-dedup": ({**SABOTAGED, "only": LOSSES, "sabotage": "dedup"}, "doubled"),
+    "no-ordering": ({**SABOTAGED, "only": LOSSES, "sabotage": "ordering"}, "out of order"),
+    "no-recovery": ({**SABOTAGED, "only": LOSSES, "sabotage": "recovery"}, "lost"),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", metavar="RUN", help=", ".join(RUNS))
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.runs) - RUNS.keys():
+        parser.error(f"unknown run {unknown.pop()!r}; choose from {', '.join(RUNS)}")
+    lines, passed = [], True
+    for name in arguments.runs or RUNS:
+        options, expected = RUNS[name]
+        print(f"== {name}, seed {arguments.seed}", flush=True)
+        result = run(**options, seed=arguments.seed, say=partial(print, flush=True))
+        good = result.violations[expected] > 0 if expected else result.clean
+        passed &= good
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in result.violations.items())
+        verdict = (
+            ("caught" if expected else "passed") if good else f"FAILED (logs in {result.logs})"
+        )
+        lines.append(
+            f"{name}: {verdict}. {result.events:,} events, {result.faults} faults, "
+            f"{result.resent:,} resent, {result.seconds:.0f} s\n    {counts}"
+            + "".join(f"\n    {surprise}" for surprise in result.surprises)
+        )
+        print(lines[-1], flush=True)
+    print("\n== Summary", *lines, sep="\n")
+    return 0 if passed else 1
+
+
+sys.exit(main())

@@ -1,0 +1,92 @@
+import random
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.chaos import checker, faults
+from tests.chaos.system import System
+from tools.database_servers import PostgreSQL
+from tools.redis_servers import TOPOLOGIES, RedisCluster
+
+QUIET_FOR = 6
+GIVE_UP_AFTER = 45
+
+
+@dataclass
+class Result:
+    events: int
+    faults: int
+    resent: int
+    seconds: float
+    violations: dict
+    surprises: list
+    logs: Path
+
+    @property
+    def clean(self):
+        return not any(self.violations.values()) and not self.surprises
+
+
+def _wait_until(system, condition, progress):
+    """Until the condition has held for a while, or nothing has moved for a long one."""
+    seen, moved_at, held_since = None, time.monotonic(), None
+    while time.monotonic() - moved_at < GIVE_UP_AFTER:
+        if (now := progress()) != seen:
+            seen, moved_at, held_since = now, time.monotonic(), None
+        held_since = (held_since or time.monotonic()) if condition() else None
+        if held_since and time.monotonic() - held_since >= QUIET_FOR:
+            return
+        system.run_for(0.5)
+
+
+def _flow(system, events):
+    """Let traffic run up to a share of the events, so that each fault strikes a busy system."""
+    system.allow(events + 2000)
+    deadline = time.monotonic() + GIVE_UP_AFTER
+    while system.count("chaos_committed") < events and time.monotonic() < deadline:
+        system.run_for(0.1)
+
+
+def run(
+    *, events, fault_count, seed, topology="single", sabotage="", only=(), say=lambda text: None
+):
+    rng, started = random.Random(seed), time.monotonic()
+    names = list(only) or faults.schedule(rng, fault_count)
+    folder = Path(tempfile.mkdtemp(prefix="streams-chaos-"))
+    servers = RedisCluster(replicas=True) if topology == "cluster" else TOPOLOGIES[topology]()
+    options = {"seed": seed, "partitions": 4 if topology == "cluster" else 1, "sabotage": sabotage}
+    with PostgreSQL() as postgres, servers, System(postgres, servers, folder, **options) as system:
+        for number, name in enumerate(names, 1):
+            _flow(system, events * number // (len(names) + 1))
+            so_far, effects = system.count("chaos_committed"), system.count("chaos_effect")
+            say(f"{number:4} {name:<22} at {so_far:,} events, {effects:,} effects")
+            faults.FAULTS[name](system, rng)
+            system.run_for(rng.uniform(0.2, 1.5))
+        _flow(system, events)
+        system.allow(0)
+        _wait_until(
+            system,
+            system.is_idle,
+            lambda: (system.count("chaos_committed"), system.count("chaos_effect")),
+        )
+        with postgres.connect("chaos") as database:
+            violations = checker.check(database, system.positions()[0])
+            query = "SELECT coalesce(sum(count), 0) FROM streams_app_tally WHERE outcome = 'resent'"
+            resent = int(database.execute(query).fetchone()[0])
+        committed = system.count("chaos_committed")
+    if committed < events:
+        system.surprises.append(f"only {committed:,} events were committed")
+    result = Result(
+        committed,
+        len(names),
+        resent,
+        time.monotonic() - started,
+        violations,
+        system.surprises,
+        folder,
+    )
+    if result.clean or sabotage:
+        shutil.rmtree(folder)
+    return result

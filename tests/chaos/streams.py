@@ -1,0 +1,36 @@
+import os
+import random
+
+from django.conf import settings
+
+from streams_app import Reject, Stream
+from tests.chaos import sabotage
+from tests.chaos.models import Effect
+
+ledger = Stream("ledger", partitions=settings.CHAOS_PARTITIONS, keep=5000)
+OPTIONS = {"backoff": (0.05, 0.3), "timeout": 15}
+
+
+def effect(event, group):
+    data = event.data
+    if data["poison"]:
+        raise Reject("poison")
+    if event.attempt <= data["fails"]:
+        raise ValueError("a planned failure")
+    if event.attempt == 1 and os.path.exists(settings.CHAOS_FAILING) and random.random() < 0.1:
+        raise ValueError("a spell of failures")
+    return Effect(group=group, key=int(event.key), seq=data["seq"], token=data["token"])
+
+
+@ledger.handler("posted", group="single", **OPTIONS)
+def post(event):
+    effect(event, "single").save()
+
+
+@ledger.handler("posted", group="batched", batch=50, **OPTIONS)
+def post_many(events):
+    Effect.objects.bulk_create([effect(event, "batched") for event in events])
+
+
+if settings.CHAOS_SABOTAGE:
+    getattr(sabotage, settings.CHAOS_SABOTAGE)()

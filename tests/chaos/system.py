@@ -1,0 +1,131 @@
+"""Real producers, relays and workers on private servers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import redis
+
+from tests.chaos.checker import GROUPS
+
+ROOT = Path(__file__).parent.parent.parent
+ROLES = {"worker": 3, "relay": 2, "producer": 2}
+
+
+class System:
+    def __init__(self, postgres, topology, folder, *, seed, partitions, sabotage):
+        self.postgres, self.topology, self.folder, self.seed = postgres, topology, folder, seed
+        self.keys = ["ledger"] if partitions == 1 else [f"ledger:{n}" for n in range(partitions)]
+        self.failing = folder / "failing"
+        settings = {
+            "DATABASES": {"default": postgres.create("chaos")},
+            "STREAMS": {
+                **topology.settings,
+                "CLAIM_AFTER": 3,
+                "REDIS_TIMEOUT": 2,
+                "HOUSEKEEPING_EVERY": 2,
+            },
+            "CHAOS_PARTITIONS": partitions,
+            "CHAOS_FAILING": str(self.failing),
+            "CHAOS_SABOTAGE": sabotage,
+        }
+        variables = {
+            "DJANGO_SETTINGS_MODULE": "tests.chaos.settings",
+            "CHAOS_SETTINGS": json.dumps(settings),
+        }
+        self.environment = os.environ | variables
+        self.processes, self.starts, self.surprises = {}, 0, []
+        self.allow(0)
+
+    def __enter__(self):
+        migrate = [sys.executable, "manage.py", "migrate", "--run-syncdb", "-v0"]
+        subprocess.run(migrate, cwd=ROOT, env=self.environment, check=True)
+        for role, count in ROLES.items():
+            for number in range(count):
+                self.start((role, number))
+        return self
+
+    def __exit__(self, *error):
+        for process in self.processes.values():
+            process.kill()
+            process.wait()
+
+    def start(self, name):
+        self.starts += 1
+        role, number = name
+        arguments = {
+            "worker": [
+                "manage.py",
+                "stream_consume",
+                "-v0",
+                *([] if number == 0 else ["--no-relay"]),
+            ],
+            "relay": ["manage.py", "stream_relay", "-v0"],
+            "producer": [
+                "-m",
+                "tests.chaos.producer",
+                f"{self.seed}-{self.starts}",
+                self.folder / "allowance",
+            ],
+        }
+        with (self.folder / f"{role}{number}.log").open("a") as log:
+            self.processes[name] = subprocess.Popen(
+                [sys.executable, *arguments[role]],
+                cwd=ROOT,
+                env=self.environment,
+                stdout=log,
+                stderr=log,
+            )
+
+    def supervise(self):
+        """Restart what has ended, as systemd would, and note any exit that has no excuse."""
+        for name, process in list(self.processes.items()):
+            if process.poll() is not None:
+                last_line = (
+                    (self.folder / "{}{}.log".format(*name)).read_text().strip().rpartition("\n")[2]
+                )
+                # A worker that was frozen may find its name taken, or its handler overdue.
+                excused = (
+                    process.returncode in (-signal.SIGKILL, 70)
+                    or "took this one's name" in last_line
+                )
+                if not excused:
+                    self.surprises.append(f"{name} exited with {process.returncode}: {last_line}")
+                self.start(name)
+
+    def run_for(self, seconds):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self.supervise()
+            time.sleep(0.05)
+
+    def allow(self, events):
+        (self.folder / "next").write_text(str(events))
+        (self.folder / "next").replace(self.folder / "allowance")
+
+    def count(self, rows):
+        with self.postgres.connect("chaos") as database:
+            return database.execute(f"SELECT count(*) FROM {rows}").fetchone()[0]
+
+    def positions(self):
+        """The number of pending entries, and whether any group has some left to read."""
+        pending, behind = 0, False
+        for key in self.keys:
+            with self.topology.holder_of(key).client() as client:
+                try:
+                    last = client.xinfo_stream(key)["last-generated-id"]
+                    groups = client.xinfo_groups(key)
+                except redis.ResponseError:
+                    last, groups = None, []
+            pending += sum(group["pending"] for group in groups)
+            behind |= sum(group["last-delivered-id"] == last for group in groups) < len(GROUPS)
+        return pending, behind
+
+    def is_idle(self):
+        unsent = self.count("streams_app_outboxevent WHERE state < 4")
+        waiting = self.count("streams_app_failedevent WHERE state = 'waiting'")
+        return not unsent and not waiting and self.positions() == (0, False)
