@@ -1,0 +1,21 @@
+"""Tuned: the solo pool, a deep prefetch, no results, gossip or logging. Late acknowledgement, so
+that a crash loses nothing."""
+
+from celery import Celery
+from django.conf import settings
+
+from benchmarks import work
+
+app = Celery(broker=settings.REDIS_URL)
+app.conf.update(task_acks_late=True, task_ignore_result=True, worker_prefetch_multiplier=200)
+handle = app.task(work.apply_once)
+
+
+def fill_queue(count: int) -> None:
+    for data in work.events(count):
+        handle.delay(data)
+
+
+def consume() -> None:
+    quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat", "--loglevel", "WARNING"]
+    app.worker_main(["worker", "--pool", "solo", "--concurrency", "1", *quiet])

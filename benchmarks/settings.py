@@ -1,0 +1,21 @@
+import json
+import os
+
+_given = json.loads(os.environ["BENCH"])
+
+SECRET_KEY = "for benchmarks only"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+# Without persistent connections Celery reconnects for every task.
+DATABASES = {"default": {**_given["database"], "CONN_MAX_AGE": None}}
+INSTALLED_APPS = ["benchmarks", *_given["apps"]]
+REDIS_URL = _given["redis"]
+STREAMS = {"REDIS_URL": REDIS_URL}
+HANDLER = _given["handler"]
+
+CELERY_OUTBOX_APP = "benchmarks.contenders.celery_outbox.app"
+JAIMINHO_CONFIG = {"PUBLISH_STRATEGY": "keep-order"}
+
+if "django.contrib.admin" in INSTALLED_APPS:
+    from example_project.settings import MIDDLEWARE, ROOT_URLCONF, STATIC_URL, TEMPLATES  # noqa: F401
+
+    ALLOWED_HOSTS = ["testserver"]
