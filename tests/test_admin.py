@@ -333,12 +333,12 @@ def test_the_timeline_shows_each_groups_outcome(world, boss):
             page(boss, f"timeline/?q={term}"),
         )
 
-    common = [("deaf", "not subscribed"), ("failing", "dead letter: ValueError: failure 1")]
+    common = [("failing", "dead letter: ValueError: failure 1")]
     paid = [*common, ("once", "processed"), *common, ("once", "skipped as a duplicate")]
     assert outcomes("pay-1") == paid
+    assert "Not subscribed: deaf" in page(boss, "timeline/?q=pay-1")
     assert outcomes("10086") == [
         *paid,
-        common[0],
         ("failing", "not read yet"),
         ("once", "pending with gone"),
     ]

@@ -14,7 +14,7 @@ from django.urls import URLPattern, path, reverse
 from django.utils import timezone
 
 from streams_app.operations import payloads
-from streams_app.text import mask, shorten
+from streams_app.text import mask, printable, shorten
 
 PAGE_TIMEOUT = 2.0
 """Seconds that a page waits for Redis."""
@@ -23,6 +23,13 @@ _LONGEST_PAYLOAD = 200_000
 
 def show_time(moment: datetime | None) -> str:
     return timezone.localtime(moment).strftime("%Y-%m-%d %H:%M:%S") if moment else ""
+
+
+def show_business_id(business_id: str, event_id: str) -> str:
+    """A generated ID is mostly noise, so only its end is shown."""
+    if event_id and len(event_id) > 20 and business_id.endswith(event_id):
+        business_id = f"{business_id.removesuffix(event_id)}…{event_id[-6:]}"
+    return shorten(printable(business_id), 60)
 
 
 def show_payload(value: Any) -> str:

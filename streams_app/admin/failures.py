@@ -76,7 +76,7 @@ def _order_warning(rows: Rows) -> str:
 
 
 class DeadLetterAdmin(FailureAdmin):
-    list_display = ("subject", "type", "stream", "group", "summary", "attempts", "died")
+    list_display = ("subject", "type", "stream_and_group", "summary", "died")
     actions = ("replay", "discard")
     button_labels = {"replay": gettext_lazy("Replay"), "discard": gettext_lazy("Discard")}
 
@@ -183,7 +183,7 @@ class DeadLetterAdmin(FailureAdmin):
 
 
 class RetryingAdmin(FailureAdmin):
-    list_display = ("subject", "type", "stream", "group", "summary", "attempts", "next_attempt")
+    list_display = ("subject", "type", "stream_and_group", "summary", "attempts", "next_attempt")
     actions = ("run_now", "cancel")
     button_labels = {
         "run_now": gettext_lazy("Run now"),

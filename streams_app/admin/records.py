@@ -90,7 +90,7 @@ class ScheduledAdmin(OutboxAdmin):
 
 
 class ProcessedAdmin(tables.TableAdmin):
-    list_display = ("subject", "type", "stream", "group", "attempt", "processed")
+    list_display = ("subject", "type", "stream_and_group", "attempt", "processed")
     list_filter = (tables.DatabaseFilter, tables.StreamFilter, tables.GroupFilter)
     paginator = tables.CappedPaginator
 

@@ -17,7 +17,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from streams_app import clock
-from streams_app.admin.base import StreamsAdmin, actor
+from streams_app.admin.base import StreamsAdmin, actor, show_business_id
 from streams_app.errors import Refused
 from streams_app.operations.dead_letters import Rows, about
 from streams_app.operations.status import all_streams
@@ -164,8 +164,13 @@ class TableAdmin(StreamsAdmin):
 
     @admin.display(description=gettext_lazy("business ID"))
     def subject(self, row: Any) -> str:
-        text = shorten(printable(row.business_id), 60) or _("entry %(id)s") % {"id": row.entry_id}
+        text = show_business_id(row.business_id, row.event_id)
+        text = text or _("entry %(id)s") % {"id": row.entry_id}
         return format_html('<a href="{}">{}</a>', self.row_url(row), text)
+
+    @admin.display(description=gettext_lazy("group"))
+    def stream_and_group(self, row: Any) -> str:
+        return f"{row.stream}/{row.group}"
 
     def find_row(self, request: HttpRequest, row_id: int) -> Any:
         row = self.get_queryset(request).defer(None).filter(id=row_id).first()

@@ -6,7 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
 from django.utils.translation import gettext as _
 
-from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, show_time
+from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, show_business_id, show_time
 from streams_app.broker import Broker
 from streams_app.models import FailedEvent, OutboxEvent
 from streams_app.operations.timeline import MOST_EVENTS, Outcome, Story, Timeline
@@ -48,11 +48,12 @@ class TimelineAdmin(StreamsAdmin):
         return {
             "stream": story.stream,
             "type": printable(story.type) or _("(no type)"),
-            "business_id": shorten(printable(story.business_id), 60),
+            "business_id": show_business_id(story.business_id, row.event_id if row else ""),
             "url": row and self._link(request, "outboxevent", row),
             "committed": row and show_time(row.created_at),
             "sent": sent,
             "outcomes": [self._outcome(request, *item) for item in story.outcomes.items()],
+            "unsubscribed": ", ".join(sorted(story.unsubscribed)),
         }
 
     def _outcome(self, request: HttpRequest, group: str, outcome: Outcome) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class Story:
     # None for an event that another service published, or whose row has been pruned.
     outbox: OutboxEvent | None = None
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+    unsubscribed: list[str] = field(default_factory=list)
 
 
 class Timeline:
@@ -67,7 +68,10 @@ class Timeline:
                     and record.stream == story.stream
                     and record.name not in story.outcomes
                 ):
-                    story.outcomes[record.name] = self._infer(story.outbox, record)
+                    if record.registered_at and not matches(story.type, record.subscriptions):
+                        story.unsubscribed.append(record.name)
+                    else:
+                        story.outcomes[record.name] = self._infer(story.outbox, record)
             story.outcomes = dict(sorted(story.outcomes.items()))
 
     def _story(self, row: ProcessedEvent | FailedEvent, time: datetime) -> Story:
@@ -106,8 +110,6 @@ class Timeline:
     def _infer(self, row: OutboxEvent, record: GroupRecord) -> Outcome:
         """Duplicates and skipped events leave no row of their own."""
         group = registry.find_group(record.stream, record.name)
-        if record.registered_at and not matches(row.type, record.subscriptions):
-            return Outcome("skipped", _("not subscribed"))
         if row.state != OutboxEvent.State.SENT:
             return Outcome("skipped", _("not sent"))
         starts = record.registered_at if group and group.options.start == "new" else None
