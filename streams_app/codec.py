@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -21,6 +22,8 @@ MAX_DATA = 1024 * 1024
 MAX_ENTRY = MAX_DATA + 8 * 1024  # Room for the attributes around the largest data.
 MAX_ID = 255
 MAX_DEPTH = 100
+_USUAL_NAMES = ["specversion", "id", "source", "type", "subject", "time", "businessid", "data"]
+_PLAIN_IDS = re.compile("\0".join([f"[!-~]{{1,{MAX_ID}}}"] * 4))
 NATIVE_KEY_FIELDS = ("subject", "businessid", "id")
 
 
@@ -184,6 +187,8 @@ def decode(stream: StreamOptions, entry: Entry) -> Message:
     except UnicodeDecodeError as error:
         raise InvalidEvent("The entry is not UTF-8 text.") from error
     names = parts[::2]
+    if names == _USUAL_NAMES and (message := _from_usual(parts)):
+        return message
     named = dict(zip(names, parts[1::2], strict=True))
     if len(named) < len(names):
         repeated = next(name for name, first in zip(names, [*named, None]) if name != first)  # noqa: B905
@@ -196,6 +201,15 @@ def decode(stream: StreamOptions, entry: Entry) -> Message:
         "The entry has no 'specversion' field. To read flat entries from another producer, "
         "give the Stream a type_field, business_id_field or key_field."
     )
+
+
+def _from_usual(parts: list[str]) -> Message | None:
+    """A shortcut for the entries that the relay writes. None leaves any doubt to the full check."""
+    version, event_id, _, event_type, key, time, business_id, data = parts[1::2]
+    ids = (event_id, event_type, key, business_id)
+    if version != "1.0" or not _PLAIN_IDS.fullmatch("\0".join(ids)):
+        return None
+    return Message(*ids, _read_time(time), data)
 
 
 def _required(named: dict[str, str], name: str) -> str:

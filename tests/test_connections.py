@@ -1,14 +1,19 @@
-"""TLS, ACL users and Unix sockets, from settings alone."""
+"""Ways to reach Redis and PostgreSQL, from settings alone."""
 
 import re
 import subprocess
 
 import pytest
 from django.core.management import CommandError
+from django.db import connection
 
-from tests.world import ROOT, publish_numbers
+from streams_app.models import ProcessedEvent
+from tests.world import ROOT, on_postgres, publish_numbers
 from tools.processes import HOST, free_port
-from tools.redis_servers import RedisServer
+from tools.redis_servers import RedisCluster, RedisSentinel, RedisServer
+
+DEPLOYMENT = (ROOT / "docs/deployment.md").read_text()
+ACL_RULES = re.search(r"ACL SETUSER streams on >\S+ (.*)", DEPLOYMENT)[1].split()
 
 
 def assert_the_main_job_runs(world):
@@ -48,10 +53,7 @@ def test_tls(world, tmp_path):
 
 
 def test_the_documented_acl_is_enough(world, own_redis):
-    rules = re.search(
-        r"ACL SETUSER streams on >\S+ (.*)", (ROOT / "docs/deployment.md").read_text()
-    )
-    own_redis.call("ACL", "SETUSER", "streams", "on", ">p@ss/word", *rules[1].split())
+    own_redis.call("ACL", "SETUSER", "streams", "on", ">p@ss/word", *ACL_RULES)
     world.configure(KEY_PREFIX="shop:", REDIS_URL=f"redis://streams:wrong@{HOST}:{own_redis.port}")
     with pytest.raises(CommandError, match="refused the login") as refusal:
         world.command("stream_relay")
@@ -59,3 +61,45 @@ def test_the_documented_acl_is_enough(world, own_redis):
     world.configure(REDIS_URL=f"redis://streams:p%40ss%2Fword@{HOST}:{own_redis.port}/1")
     assert_the_main_job_runs(world)
     assert {entry["object"] for entry in own_redis.client().acl_log()} <= {"AUTH", "client|setinfo"}
+
+
+@pytest.mark.once
+def test_the_documented_acl_is_enough_on_a_cluster(world):
+    extra = re.search(r"on a Cluster, add `(.*?)`", DEPLOYMENT)[1].split()
+    with RedisCluster() as cluster:
+        for node in cluster.nodes:
+            node.call("ACL", "SETUSER", "streams", "on", ">secret", *ACL_RULES, *extra)
+        world.use(cluster)
+        url = f"redis://streams:secret@{HOST}:{cluster.nodes[0].port}/0"
+        world.configure(KEY_PREFIX="shop:", REDIS_URL=url)
+        assert_the_main_job_runs(world)
+
+
+@pytest.mark.once
+def test_sentinels_and_their_primary_each_get_their_own_login(world):
+    with RedisSentinel() as topology:
+        topology.nodes[0].call("ACL", "SETUSER", "streams", "on", ">secret", *ACL_RULES)
+        topology.sentinel.call("ACL", "SETUSER", "default", "resetpass", ">sentinel-secret")
+        world.use(topology)
+        world.configure(KEY_PREFIX="shop:", REDIS_URL="redis://streams:secret@unused/2")
+        with pytest.raises(CommandError, match="No master found"):
+            world.relay()
+        world.configure(SENTINEL_OPTIONS={"password": "sentinel-secret"})
+        assert_the_main_job_runs(world)
+        assert topology.nodes[0].call("INFO", "keyspace").keys() == {"db2"}
+
+
+@on_postgres
+@pytest.mark.parametrize("debug", [False, True])
+@pytest.mark.parametrize("options", [{"server_side_binding": True}, {"isolation_level": 3}])
+def test_postgres_options_and_awkward_text(world, options, debug):
+    """With DEBUG, statements go through Django's cursor instead of straight to libpq."""
+    key = "it's 100% a \\'); -- %s {} é"
+    world.declare(group="batched", batch=10)
+    stream = world.declare()
+    for n in (0, 1, 1, 2):
+        stream.publish(key, {"n": n, "text": key, "fails": n % 2}, key=key, business_id=f"{key}{n}")
+    databases = {"default": {**connection.settings_dict, "OPTIONS": options}}
+    assert world.worker("--burst", DATABASES=databases, DEBUG=debug).wait() == 0
+    assert world.effects() == world.effects("batched") == [0, 1, 2]
+    assert set(ProcessedEvent.objects.values_list("type", flat=True)) == {key}

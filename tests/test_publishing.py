@@ -132,9 +132,23 @@ def test_the_relay_is_woken_once_per_transaction_and_only_after_commit(world):
                 raise RuntimeError
             stream.publish("t", {})
             Stream("s2").publish("t", {})
-            assert doorbell.listen(broker, 0) == set()
-        assert doorbell.listen(broker, 0) == {"s", "s2"}
+            assert doorbell.listen(broker, 0) == (set(), set())
+        assert doorbell.listen(broker, 0) == ({"s", "s2"}, set())
     assert world.redis(doorbell.key).xlen(doorbell.key) == 2  # One entry came with the key.
+
+
+def test_a_busy_producer_rings_once_for_many_commits_and_all_are_sent(world, monkeypatch):
+    for module in ("wake", "relay"):
+        monkeypatch.setattr(f"streams_app.publishing.{module}.QUIET_FOR", 2)
+    monkeypatch.setattr(wake, "BUSY_WITHIN", 60)
+    monkeypatch.setattr("streams_app.publishing.relay.POLL_EVERY", 3600)
+    stream, key = world.declare(), Doorbell(transaction.get_connection().settings_dict["NAME"]).key
+    world.background()
+    wait_for(lambda: world.redis(key).exists(key))
+    for n in range(20):
+        publish_numbers(stream, [n])
+    assert world.redis(key).xlen(key) < 10
+    world.wait_for_effects(20)
 
 
 def test_a_missing_relay_is_logged_once(world, caplog):
@@ -154,7 +168,7 @@ def test_a_frozen_redis_is_tried_once_and_fails_no_commit(world, own_redis, capl
 
 
 def test_a_connection_closed_while_idle_does_not_pause_wake_ups(world, own_redis):
-    Stream("s").publish("t", {})
+    Stream("other").publish("t", {})
     own_redis.call("CLIENT", "KILL", "TYPE", "normal")
     Stream("s").publish("t", {})
     assert not wake.ringer.failing

@@ -18,7 +18,7 @@ UNSENT = OutboxEvent.State.UNSENT
 
 
 def test_each_row_records_its_entry(world):
-    publish_numbers(Stream("s"), range(2500))
+    publish_numbers(Stream("s"), range(4600))
     world.relay()
     in_redis = [(id_.decode(), fields[b"id"].decode()) for id_, fields in world.redis().xrange("s")]
     assert [(row.entry_id, row.event_id) for row in OutboxEvent.objects.order_by("id")] == in_redis

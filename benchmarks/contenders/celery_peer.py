@@ -1,5 +1,5 @@
-"""Tuned: the solo pool, a deep prefetch, no results, gossip or logging. Late acknowledgement, so
-that a crash loses nothing."""
+"""Tuned: the solo pool, a kept database connection, unlimited prefetch, and no results, gossip or
+logging. Acknowledgement is late, so that a crash loses nothing."""
 
 from celery import Celery
 from django.conf import settings
@@ -7,7 +7,8 @@ from django.conf import settings
 from benchmarks import work
 
 app = Celery(broker=settings.REDIS_URL)
-app.conf.update(task_acks_late=True, task_ignore_result=True, worker_prefetch_multiplier=200)
+app.conf.update(task_acks_late=True, task_ignore_result=True, worker_prefetch_multiplier=0)
+app.conf.CELERY_DB_REUSE_MAX = 10**9
 handle = app.task(work.apply_once)
 
 

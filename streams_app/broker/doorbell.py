@@ -12,6 +12,8 @@ from streams_app.broker.streams import FIRST_ID, block_milliseconds, to_text
 from streams_app.conf import get_settings
 from streams_app.hashing import hash128
 
+QUIET_FOR = 0.01
+"""A busy producer says so and then does not ring for this long; the relay looks again by itself."""
 _LIFETIME_MS = 10_000
 
 
@@ -21,20 +23,22 @@ class Doorbell:
         self.key = f"{get_settings().key_prefix}streams_app:wake:{outbox}"
         self._last_heard = FIRST_ID
 
-    def ring(self, broker: Broker, streams: Iterable[str]) -> bool:
-        command = ("XADD", self.key, "NOMKSTREAM", "MAXLEN", "~", 100, "*", "s", " ".join(streams))
+    def ring(self, broker: Broker, streams: Iterable[str], busy: bool = False) -> bool:
+        ring = ("busy" if busy else "now", " ".join(streams))
+        command = ("XADD", self.key, "NOMKSTREAM", "MAXLEN", "~", 100, "*", *ring)
         return broker.call(self.key, *command) is not None
 
     def keep_alive(self, broker: Broker) -> None:
         if broker.run("doorbell", self.key, _LIFETIME_MS):
             self._last_heard = FIRST_ID
 
-    def listen(self, broker: Broker, wait: float) -> set[str]:
-        """The streams that were rung for since the last call, waiting up to `wait` seconds."""
+    def listen(self, broker: Broker, wait: float) -> tuple[set[str], set[str]]:
+        """The streams to look at now, and after `QUIET_FOR`. Waits up to `wait` seconds."""
         block = ("BLOCK", block_milliseconds(wait)) if wait > 0 else ()
         reply = broker.call(self.key, "XREAD", *block, "STREAMS", self.key, self._last_heard)
-        if not reply:
-            return set()
-        rings = reply[0][1]
-        self._last_heard = rings[-1][0].decode()
-        return {name for _, fields in rings for name in to_text(fields[1]).split()}
+        now: set[str] = set()
+        later: set[str] = set()
+        for ring_id, (kind, names) in reply[0][1] if reply else ():
+            (later if kind == b"busy" else now).update(to_text(names).split())
+            self._last_heard = ring_id.decode()
+        return now, later

@@ -37,6 +37,10 @@ class Dispatcher:
     def dispatch(self, deliveries: Sequence[Delivery], progress: Progress) -> None:
         """`deliveries` must be in stream order. Those not settled on return were not started."""
         todo = self._divert(self.sift(deliveries, progress), progress)
+        # In one tight loop this costs half of what it does between round trips.
+        for delivery in todo:
+            if delivery.handler and not callable(delivery.handler.once_per):
+                receipts.has_receipt(delivery)
         for run in self._runs(todo):
             if not progress.begin(run):
                 return

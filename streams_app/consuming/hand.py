@@ -12,7 +12,8 @@ MOST_ENTRIES = 1000
 MOST_BYTES = 32 * 1024 * 1024
 LONGEST_ROUND = 0.5
 HAND_BACK_AFTER = 1.0
-ACKNOWLEDGE_WITHIN = 0.015
+ACKNOWLEDGE_EVERY = 0.055
+"""Often enough to free keys for other workers, and seldom enough to share each XACK."""
 
 
 def _ids_by_partition(deliveries: Iterable[Delivery]) -> dict[int, list[str]]:
@@ -93,8 +94,9 @@ class Hand:
 
     def begin(self, deliveries: Sequence[Delivery]) -> bool:
         now = time.monotonic()
-        if now - self._acknowledged_at > ACKNOWLEDGE_WITHIN:
+        if now - self._acknowledged_at > ACKNOWLEDGE_EVERY:
             self.acknowledge()
+            self._acknowledged_at = now
         with self._lock:
             # The limit also stops a process that was frozen from acting on what it knew before.
             overdue = (
@@ -118,7 +120,6 @@ class Hand:
             settled, self._settled = self._settled, []
         for partition, ids in _ids_by_partition(settled).items():
             (reader or self.reader).acknowledge(partition, ids)
-        self._acknowledged_at = time.monotonic()
 
     def relieve(self, reader: GroupReader) -> None:
         """From the heartbeat thread: let nothing wait behind a long handler."""

@@ -47,7 +47,9 @@ def report(
         whole_batch = outcome == PROCESSED and len(deliveries) > 1
         subjects = [f"{len(deliveries)} events"] if whole_batch else map(_name, deliveries)
         for subject in subjects:
-            logger.log(level, "%s %s %s %s", outcome, group, subject, detail)
+            # `logger.log` would walk the stack to find this line, for every event.
+            text = f"{outcome} {group} {subject} {detail}"
+            logger.handle(logger.makeRecord(logger.name, level, "", 0, text, (), None))
     signal = SIGNALS[outcome]
     if signal.receivers:
         common: dict[str, Any] = {"group": group.name, "error": failure and failure.error}

@@ -1,5 +1,6 @@
 """What the commands share: short errors, tables, progress and logging."""
 
+import gc
 import getpass
 import logging
 import os
@@ -8,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -100,6 +102,8 @@ class ProcessCommand(StreamsCommand):
 
     def run_worker(self, settings: WorkerOptions, options: dict[str, Any]) -> None:
         _log_to_console(options["verbosity"])
+        # Start-up's objects live as long as the process; spare the collector from scanning them.
+        gc.freeze()
         worker = Worker(settings)
         if options.get("reload"):
             self._run_reloading(worker, options)
@@ -127,6 +131,20 @@ class ProcessCommand(StreamsCommand):
             worker.stop_and_wait()
 
 
+@lru_cache(maxsize=1)
+def _format_second(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+
+
+class _ConsoleFormatter(logging.Formatter):
+    """The standard formatter takes several percent of a quick handler's time."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        stamp = f"{_format_second(int(record.created))}.{int(record.msecs):03}"
+        text = super().format(record) if record.exc_info else record.getMessage()
+        return f"{stamp} {record.levelname:<7} {text}"
+
+
 def _log_to_console(verbosity: int) -> None:
     """Unless the project's LOGGING speaks of this logger, show each outcome."""
     logger = logging.getLogger("streams_app")
@@ -134,5 +152,5 @@ def _log_to_console(verbosity: int) -> None:
         logger.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))
     if not logger.hasHandlers():
         handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s"))
+        handler.setFormatter(_ConsoleFormatter())
         logger.addHandler(handler)

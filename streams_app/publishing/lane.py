@@ -14,6 +14,7 @@ from streams_app.storage import directory, sql
 from streams_app.storage.leases import HeldLease
 
 State = OutboxEvent.State
+CHUNK = 500
 PROBE_SIZE = 1000
 MOST_RANGES = 50
 
@@ -77,19 +78,35 @@ class LaneWriter:
         for name, value in values.items():
             setattr(self.lane, name, value)
 
-    def append(self, rows: Sequence[ReadyRow]) -> bool:
-        """Return False, having sent nothing, if earlier entries are gone."""
+    def append(self, rows: Sequence[ReadyRow]) -> int:
+        """Return how many were sent. It is fewer than all if earlier entries are gone."""
+        chunks = [rows[start : start + CHUNK] for start in range(0, len(rows), CHUNK)]
+        firsts: list[int | None] = []
+
+        def append_next() -> None:
+            if len(firsts) < len(chunks):
+                firsts.append(self._append(chunks[len(firsts)]))
+
+        for done, chunk in enumerate(chunks):
+            if len(firsts) == done:
+                append_next()
+            if (first := firsts[done]) is None:
+                return done * CHUNK
+            # Redis takes the next chunk while the database records this one. If the record
+            # fails the anchors are ahead of the outbox, and the relay starts afresh.
+            ids, token = [row.id for row in chunk], self.lease.token
+            if not sql.mark_sent(self.alias, ids, self.lane.partition, first, token, append_next):
+                raise LeaseLost
+        return len(rows)
+
+    def _append(self, rows: Sequence[ReadyRow]) -> int | None:
         # Positions only grow, even if the clock of a new primary is behind.
         after = max(self.lane.mark, self.last.position if self.last else 0, rows[-1].first_position)
         first = self.key.append([row.message for row in rows], self.anchors, after)
-        if first is None:
-            return False
-        ids = [row.id for row in rows]
-        if not sql.mark_sent(self.alias, ids, self.lane.partition, first, self.lease.token):
-            raise LeaseLost
-        self.oldest = self.oldest or Anchor(first, rows[0].message.id)
-        self.last = Anchor(first + len(rows) - 1, rows[-1].message.id)
-        return True
+        if first is not None:
+            self.oldest = self.oldest or Anchor(first, rows[0].message.id)
+            self.last = Anchor(first + len(rows) - 1, rows[-1].message.id)
+        return first
 
     def inspect(self) -> KeyState | None:
         """The key's state, or None if it has lost entries of ours."""

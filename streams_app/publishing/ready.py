@@ -1,7 +1,8 @@
 """Which outbox rows are to be sent next, and in what order."""
 
 import heapq
-from itertools import islice
+from bisect import bisect_right
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from streams_app.clock import SECOND
@@ -10,8 +11,8 @@ from streams_app.models import OutboxEvent
 from streams_app.storage import sql
 
 State = OutboxEvent.State
-BATCH = 1000
-LARGE_PER_BATCH = 8
+BATCH = 4000
+LARGE_BYTES_PER_BATCH = 8 * 1024 * 1024
 
 
 class ReadyRow(NamedTuple):
@@ -52,15 +53,24 @@ def next_batch(alias: str, stream: str, token: str | None = None) -> tuple[list[
         rows = list(islice(heapq.merge(unsent, due, key=lambda row: row[8]), BATCH))
         allowed = sql.still_scheduled(alias, [row[2] for row in due])
         rows = [row for row in rows if row[0] == State.UNSENT or row[2] in allowed]
-    large = [index for index, row in enumerate(rows) if row[9] is None]
-    if len(large) > LARGE_PER_BATCH:
-        rows, large = rows[: large[LARGE_PER_BATCH]], large[:LARGE_PER_BATCH]
-    if large:
-        payloads = OutboxEvent.objects.using(alias).filter(id__in=[rows[i][2] for i in large])
-        by_id = {row[0]: row[1:] for row in payloads.values_list("id", "data", "previous")}
-        for index in large:
-            row = rows[index]
-            rows[index] = (*row[:9], *by_id[row[2]], row[11])
+    rows = _with_large_payloads(alias, rows)
     make = Message._make
-    batch = [ReadyRow(row[2], row[1] if lost else 0, row[3], make(row[4:])) for row in rows]
+    batch = [ReadyRow(row[2], row[1] if lost else 0, row[3], make(row[4:12])) for row in rows]
     return batch, bool(batch) and (len(selected) > len(batch) or len(batch) == BATCH)
+
+
+def _with_large_payloads(alias: str, rows: list[Any]) -> list[Any]:
+    """Fetch the payloads that the first query left out, and cut the batch where they fill it."""
+    large = [index for index, row in enumerate(rows) if row[9] is None]
+    if not large:
+        return rows
+    sizes = list(accumulate(rows[index][12] for index in large))
+    fitting = min(bisect_right(sizes, LARGE_BYTES_PER_BATCH), 500)
+    if fitting < len(large):
+        rows, large = rows[: large[fitting]], large[:fitting]
+    payloads = OutboxEvent.objects.using(alias).filter(id__in=[rows[i][2] for i in large])
+    by_id = {row[0]: row[1:] for row in payloads.values_list("id", "data", "previous")}
+    for index in large:
+        row = rows[index]
+        rows[index] = (*row[:9], *by_id[row[2]], *row[11:])
+    return rows

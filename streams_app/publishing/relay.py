@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from django.db import connections
 
 from streams_app.broker import Broker
-from streams_app.broker.doorbell import Doorbell
+from streams_app.broker.doorbell import QUIET_FOR, Doorbell
 from streams_app.conf import get_settings
 from streams_app.errors import BrokerError, BrokerUnavailable
 from streams_app.models import Lane
@@ -142,10 +142,14 @@ class Relay:
             self.pause(wait)
             return
         try:
-            rung = self.doorbell.listen(self.broker, wait)
+            rung, busy = self.doorbell.listen(self.broker, wait)
         except BrokerError:
             self._doorbell_works = False
             return
+        if busy:
+            # This gathers the producer's events into a batch. Redis cannot time so short a block.
+            self.pause(QUIET_FOR)
+        rung |= busy
         self._ready |= rung & self.senders.keys()
         if rung - self.senders.keys():
             self._due_at = 0.0

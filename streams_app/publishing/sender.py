@@ -61,11 +61,12 @@ class StreamSender:
             by_partition[partition_of(row.message.key, self.partitions or 1)].append(row)
         for partition, batch in by_partition.items():
             lane = self.lanes[partition]
-            if not lane.append(batch):
+            if sent := lane.append(batch):
+                tallies.add(self.stream, "", "sent", sent)
+                signals.events_sent.send_robust(self.stream, count=sent)
+            if sent < len(batch):
                 self._recover(lane)
                 return True, True
-            tallies.add(self.stream, "", "sent", len(batch))
-            signals.events_sent.send_robust(self.stream, count=len(batch))
         return True, more
 
     def watch(self, *, thorough: bool) -> bool:

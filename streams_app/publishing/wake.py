@@ -4,13 +4,15 @@ import logging
 import os
 import time
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from django.core import mail
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from streams_app.broker import Broker
-from streams_app.broker.doorbell import Doorbell
+from streams_app.broker.doorbell import QUIET_FOR, Doorbell
 from streams_app.conf import get_settings
 from streams_app.errors import BrokerError
 from streams_app.outages import describe
@@ -18,6 +20,7 @@ from streams_app.outages import describe
 logger = logging.getLogger("streams_app")
 
 PAUSE_AFTER_FAILURE = 10.0
+BUSY_WITHIN = 0.003
 
 
 class _Ringer:
@@ -28,6 +31,8 @@ class _Ringer:
 
     def reset(self) -> None:
         self.idle_brokers: deque[Broker] = deque()
+        # When each set of streams last had a commit, and until when it need not be rung for.
+        self.recent: dict[tuple[Any, frozenset[str]], tuple[float, float]] = {}
         self.paused_until = 0.0
         self.failing = False
         self.warned_of_no_relay = False
@@ -40,16 +45,27 @@ class _Ringer:
             return Broker(settings.wake_timeout)
         return broker if broker.settings is settings else Broker(settings.wake_timeout)
 
-    def ring(self, doorbell: Doorbell, streams: set[str]) -> None:
+    def ring(self, database: Any, streams: frozenset[str]) -> None:
         started = time.monotonic()
+        subject = (database, streams)
+        committed_at, quiet_until = self.recent.get(subject, (-1.0, 0.0))
         if started < self.paused_until:
             return
+        if len(self.recent) > 1000:
+            self.recent.clear()
+        if started < quiet_until:
+            self.recent[subject] = (started, quiet_until)
+            return
+        busy = started - committed_at < BUSY_WITHIN
+        self.recent[subject] = (started, started + QUIET_FOR if busy else 0.0)
         if self.failing:
             # One thread finds out whether Redis is back; the others do not wait with it.
             self.paused_until = started + PAUSE_AFTER_FAILURE
         broker = self._borrow()
         try:
-            heard = self._ring(broker, doorbell, streams, started)
+            heard = self._ring(
+                broker, partial(Doorbell(database).ring, broker, streams, busy), started
+            )
         except Exception as error:  # The transaction has committed; nothing may raise now.
             self.paused_until = time.monotonic() + PAUSE_AFTER_FAILURE
             if not self.failing:
@@ -66,15 +82,15 @@ class _Ringer:
                 "Run `manage.py stream_consume` (or `stream_relay`)."
             )
 
-    def _ring(self, broker: Broker, doorbell: Doorbell, streams: set[str], started: float) -> bool:
+    def _ring(self, broker: Broker, ring: Callable[[], bool], started: float) -> bool:
         reused = broker.connected
         try:
-            return doorbell.ring(broker, streams)
+            return ring()
         except BrokerError:
             # A connection that was closed while idle fails at once, and says nothing of Redis.
             if not reused or time.monotonic() - started > broker.timeout / 2:
                 raise
-        return doorbell.ring(broker, streams)
+        return ring()
 
 
 ringer = _Ringer()
@@ -84,11 +100,11 @@ if hasattr(os, "register_at_fork"):
 
 class _CommitHook:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
-        self.doorbell = Doorbell(connection.settings_dict["NAME"])
+        self.database = connection.settings_dict["NAME"]
         self.streams: set[str] = set()
 
     def __call__(self) -> None:
-        ringer.ring(self.doorbell, self.streams)
+        ringer.ring(self.database, frozenset(self.streams))
 
 
 def wake_relay_on_commit(connection: Any, stream: str) -> None:

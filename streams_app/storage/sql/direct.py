@@ -1,0 +1,57 @@
+"""Send one statement straight to libpq.
+
+For the statements that run once for every event, Django's and psycopg's cursors cost more than
+PostgreSQL does, and psycopg spends a round trip of its own on BEGIN.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Meanwhile = Callable[[], object] | None
+_IDLE, _COMMAND_OK, _TUPLES_OK = 0, 1, 2
+
+
+def is_possible(connection: Any) -> bool:
+    """Not with another driver, nor while anyone is watching the queries."""
+    return (
+        connection.Database.__name__ == "psycopg"
+        and not connection.execute_wrappers
+        and not connection.queries_logged
+    )
+
+
+def _number(value: int) -> bytes:
+    return b"%r" % value if isinstance(value, bool) else b"%d" % value
+
+
+def execute(
+    connection: Any, sql: str, params: Sequence[str | int], meanwhile: Meanwhile = None
+) -> int:
+    """Return the number of rows affected. `meanwhile` runs while PostgreSQL works."""
+    from psycopg import errors, generators, pq
+
+    connection.close_if_health_check_failed()
+    connection.ensure_connection()
+    connection.validate_thread_sharing()
+    connection.validate_no_broken_transaction()
+    session = connection.connection
+    with connection.wrap_database_errors, session.lock:
+        libpq = session.pgconn
+        quote = pq.Escaping(libpq).escape_literal
+        literals = [quote(p.encode()) if isinstance(p, str) else _number(p) for p in params]
+        statement = sql.encode() % tuple(literals)
+        if libpq.transaction_status == _IDLE and not session.autocommit:
+            level = session.isolation_level
+            isolation = f" ISOLATION LEVEL {level.name.replace('_', ' ')}" if level else ""
+            statement = f"BEGIN{isolation}; ".encode() + statement
+        libpq.send_query(statement)
+        try:
+            if meanwhile is not None:
+                meanwhile()
+        finally:
+            # The statement's own failure matters more than any of `meanwhile`.
+            results = session.wait(generators.execute(libpq))
+            for result in results:
+                if result.status not in (_COMMAND_OK, _TUPLES_OK):
+                    raise errors.error_from_result(result)
+        return int(results[-1].command_tuples)

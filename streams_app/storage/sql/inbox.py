@@ -1,0 +1,127 @@
+"""Write receipts, and look for waiting events."""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper as Connection
+
+from streams_app.models import FailedEvent, ProcessedEvent
+from streams_app.storage.sql import direct
+from streams_app.storage.sql.statements import (
+    NOW,
+    execute_hot,
+    fetch,
+    insert_rows,
+    marks,
+    numbers,
+    quoted,
+)
+from streams_app.storage.sql.transactions import (
+    LOCK_WAIT,
+    idle_limit,
+    limit_mariadb_idle,
+    with_lock_limit,
+)
+
+PROCESSED = ProcessedEvent._meta.db_table
+FAILED = FailedEvent._meta.db_table
+
+_PROCESSED_COLUMNS = (
+    "business_hash scope_hash data_hash generated_id type business_id event_id attempt key_hash "
+    "stream group processed_at"
+)
+
+
+@cache
+def _processed_insert(vendor: str) -> str:
+    target = f"INTO {PROCESSED} ({quoted(vendor, _PROCESSED_COLUMNS)}) VALUES {{}}"
+    if vendor == "mysql":
+        return f"INSERT IGNORE {target}"
+    return f"INSERT {target} ON CONFLICT (business_hash, scope_hash) DO NOTHING"
+
+
+@cache
+def _postgres_processed_insert(many: bool, idle: float) -> str:
+    # The limits ride on the INSERT because a statement of their own costs a round trip, and a
+    # session-wide SET would leak to other clients behind PgBouncer. RETURNING runs after the
+    # wait for a rival, and gives the handler its usual lock_timeout back.
+    limits = f"{idle_limit(idle)} || set_config('lock_timeout', '{LOCK_WAIT}s', true) <> ''"
+    restore = "set_config('lock_timeout', NULL, true)"
+    target = f"INSERT INTO {PROCESSED} ({quoted('postgresql', _PROCESSED_COLUMNS)})"
+    ignore = "ON CONFLICT (business_hash, scope_hash) DO NOTHING"
+    if not many:
+        stamp = f"CASE WHEN {limits} THEN %s::bigint END"
+        return f"{target} VALUES ({marks(11)}, {stamp}) {ignore} RETURNING {restore}"
+    values = (
+        "(r->>0)::bigint, (r->>1)::bigint, (r->>2)::bigint, (r->>3)::boolean, "
+        "r->>4, r->>5, r->>6, (r->>7)::int, (r->>8)::bigint, %s, %s, %s"
+    )
+    return (
+        f"WITH added AS ({target} SELECT {values} FROM jsonb_array_elements(%s::jsonb) AS r "
+        f"WHERE (SELECT {limits}) {ignore} RETURNING 1) SELECT count(*), {restore} FROM added"
+    )
+
+
+def insert_processed(
+    connection: Connection, rows: list[tuple[Any, ...]], common: tuple[str, str, int], idle: float
+) -> int:
+    """Insert the rows that do not exist yet and count them. `common` is stream, group, time."""
+    if connection.vendor == "postgresql":
+        sql = _postgres_processed_insert(len(rows) > 1, idle)
+        if len(rows) == 1:
+            return execute_hot(connection, sql, rows[0] + common)
+        return int(fetch(connection, sql, (*common, json.dumps(rows)))[0][0])
+    if connection.vendor == "mysql":
+        limit_mariadb_idle(connection, idle)
+    template = with_lock_limit(connection, _processed_insert(connection.vendor))
+    return insert_rows(connection, template, [row + common for row in rows])
+
+
+def has_failed_events(alias: str, stream: str, group: str) -> bool:
+    connection = connections[alias]
+    column = quoted(connection.vendor, "group")
+    sql = f"SELECT 1 FROM {FAILED} WHERE stream = %s AND {column} = %s ORDER BY due_at, id LIMIT 1"
+    ask = direct.execute if direct.is_possible(connection) else fetch
+    return bool(ask(connection, sql, (stream, group)))
+
+
+def select_stored(
+    alias: str, identities: Sequence[str], lines: Sequence[int]
+) -> tuple[set[str], set[int]]:
+    """Which of these events already have a `FailedEvent`, and which of these lines are occupied."""
+    connection = connections[alias]
+    known: set[str] = set()
+    free = set(lines)
+    # One line can hold any number of rows, so read a page at a time and drop the lines seen.
+    while True:
+        limit = len(free) + 100
+        sql = (
+            f"SELECT * FROM (SELECT '' AS identity, line FROM {FAILED} "
+            f"WHERE line IN ({numbers(list(free))}) ORDER BY line LIMIT {limit}) AS occupied"
+        )
+        if identities:
+            sql += (
+                f" UNION ALL SELECT identity, NULL FROM {FAILED} "
+                f"WHERE identity IN ({marks(len(identities))})"
+            )
+        rows = fetch(connection, sql, identities)
+        known.update(identity for identity, line in rows if line is None)
+        occupied = [line for _, line in rows if line is not None]
+        free.difference_update(occupied)
+        if len(occupied) < limit or not free:
+            return known, set(lines) - free
+        identities = ()
+
+
+def select_next_due(alias: str, stream: str, group: str, limit: int) -> list[tuple[int, int]]:
+    """The group's waiting rows that come due first, as (ID, microseconds until due)."""
+    connection = connections[alias]
+    sql = (
+        f"SELECT id, due_at - {NOW[connection.vendor]} FROM {FAILED} "
+        f"WHERE stream = %s AND {quoted(connection.vendor, 'group')} = %s AND due_at >= 0 "
+        f"ORDER BY due_at, id LIMIT {limit:d}"
+    )
+    return fetch(connection, sql, (stream, group))
