@@ -11,15 +11,16 @@ env.read_env(BASE_DIR / ".env", encoding="utf-8-sig")
 
 DEBUG = env.bool("DEBUG", default=False)
 # Without a key of your own, logins last only as long as the process.
-SECRET_KEY = env.str("SECRET_KEY", default="") or get_random_secret_key()
+SECRET_KEY = env.str("SECRET_KEY", default="").strip() or get_random_secret_key()
 ALLOWED_HOSTS = ["localhost", "127.0.0.1"]
 
-DATABASES = {"default": env.db("DATABASE_URL", default=f"sqlite:///{BASE_DIR / 'db.sqlite3'}")}
+_database_url = env.str("DATABASE_URL", default=f"sqlite:///{BASE_DIR / 'db.sqlite3'}")
+DATABASES = {"default": env.db_url_config(_database_url.strip())}
 if DATABASES["default"].get("ENGINE") == "django.db.backends.sqlite3":
     DATABASES["default"].setdefault("OPTIONS", {})["transaction_mode"] = "IMMEDIATE"
 
 STREAMS = {"REDIS_URL": env.str("REDIS_URL", default="redis://localhost:6379/0")}
-INSTANCE = env.str("INSTANCE", default=socket.gethostname())
+INSTANCE = env.str("INSTANCE", default=socket.gethostname()).strip()
 
 INSTALLED_APPS = [
     "django.contrib.admin",

@@ -15,7 +15,7 @@ from streams_app.event import Event
 MAX_NAME = 100
 MAX_PARTITIONS = 256
 MAX_BATCH = 1000
-_NAME = re.compile(r"[\w.:{}/@-]+")
+_NAME = re.compile(r"[\w.:{}@-]+")
 
 
 def require(condition: object, message: str) -> None:
@@ -26,8 +26,7 @@ def require(condition: object, message: str) -> None:
 def require_name(name: object, what: str) -> None:
     require(
         isinstance(name, str) and len(name) <= MAX_NAME and _NAME.fullmatch(name),
-        f"A {what} name must be 1 to {MAX_NAME} letters, digits or _ . : - / @ {{ }}, "
-        f"not {name!r}.",
+        f"A {what} name must be 1 to {MAX_NAME} letters, digits or _ . : - @ {{ }}, not {name!r}.",
     )
 
 

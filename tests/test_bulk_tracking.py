@@ -122,6 +122,8 @@ def test_filters_with_joins_annotations_and_reversed_order():
 def test_a_change_of_primary_key_is_refused():
     with pytest.raises(NotSupportedError, match="cannot tell which tracked rows"):
         Item.objects.update(id=F("id") + 1)
+    with pytest.raises(NotSupportedError, match="cannot tell which tracked rows"):
+        Seat.objects.update(line=1)
 
 
 def test_queries_are_per_chunk_and_memory_is_flat():

@@ -81,7 +81,9 @@ def fix(world):
 
 def test_dlq_list_show_and_export(world, fix):
     first = DeadLetter.objects.order_by("id").first()
-    listed = world.command("stream_dlq", "list", "--key", "k0", "--since", "5m")
+    listed = world.command(
+        "stream_dlq", "list", "--key", "k0", "--group", "s/g", "--type", "t*", "--since", "5m"
+    )
     assert (listed.count("Reject: Still broken."), "3 in all" in listed) == (3, True)
     assert "Reject at tests.probe.script" in world.command("stream_dlq", "list", "--by-cause")
     shown, exported = (
@@ -130,6 +132,7 @@ def test_dlq_refuses_what_is_unclear(world, fix, options, message):
     "text",
     [
         "2027-01-31 09:30",
+        "2027-01-31 9:30",
         "2027-01-31T08:30:00Z",
         " 2027-01-31 08:30:00 UTC",
         "2027-01-31 09:30:00,000",
@@ -213,7 +216,7 @@ def test_a_paused_group_handles_nothing_until_it_is_resumed(world):
     assert (world.effects(), "s/g (paused)" in world.command("stream_status")) == ([], True)
     with pytest.raises(CommandError, match="live workers"):
         world.command("stream_group", "retire", "s", "g", "--force")
-    world.command("stream_group", "resume", "s", "g")
+    world.command("stream_group", "resume", "s/g")
     world.wait_for_effects(3)
 
 

@@ -111,7 +111,7 @@ def test_a_group_that_has_never_run_still_gets_everything(world):
     stream = world.declare()
     world.command("migrate", "-v0")
     publish_numbers(stream, range(5))
-    world.burst("--group", "g")
+    world.burst("--group", "s/g")
     assert Lane.objects.get().mark == 0
     world.flush()
     world.burst()

@@ -19,6 +19,8 @@ def test_assertions_match_subsets_and_show_what_was_found(streams):
     (event,) = streams.assert_published("order.*", {"total": Decimal("1.50")}, business_id=7)
     assert streams.published(stream="s") == [event]
     streams.assert_not_published("order.paid", key="other")
+    with pytest.raises(ValueError, match="Unknown stream"):
+        streams.assert_not_published(stream="typo")
     with pytest.raises(AssertionError, match=r"(?s)found 0.*s order.paid key=7.*'1.50'"):
         streams.assert_published("order.paid", {"total": "2"})
     with pytest.raises(AssertionError, match="Expected 0"):

@@ -18,6 +18,7 @@ from tests.probe.models import (
     Item,
     ItemProxy,
     Owner,
+    Page,
     Place,
     Post,
     Record,
@@ -264,6 +265,41 @@ def test_a_receivers_error_leaves_the_row_and_its_event_in_step(signal, count):
     with receiving(signal, Item, lambda **kwargs: 1 / 0), pytest.raises(ZeroDivisionError):
         Item.objects.create(code="a")
     assert Item.objects.count() == len(changes()) == count
+
+
+def test_rows_that_the_base_manager_hides_still_count():
+    page = Page.objects.create()
+    page.gone = True
+    page.save()
+    Page.everything.update(gone=False)
+    Page.objects.bulk_create([Page(gone=True)])
+    assert [kind for kind, _ in changes()] == [
+        "page.created",
+        *["page.updated"] * 2,
+        "page.created",
+    ]
+
+
+def test_a_fixtures_many_to_many_members_publish_nothing():
+    tag = Tag.objects.create()
+    fixture = [{"model": "probe.post", "pk": 1, "fields": {"tags": [tag.pk]}}]
+    for loaded in serializers.deserialize("python", fixture):
+        loaded.save()
+    assert (list(tag.posts.values_list("pk", flat=True)), changes()) == ([1], [])
+
+
+def test_a_receiver_in_a_cascade_does_not_expose_a_half_deleted_row():
+    with muted():
+        post, owner = Post.objects.create(), Owner.objects.create()
+        post.editors.add(owner)
+    with receiving(
+        signals.post_delete, Editorship, lambda **kwargs: tracked.publish("noticed", {})
+    ):
+        post.delete()
+    assert [(e.type, e.data.get("editors")) for e in published()] == [
+        ("noticed", None),
+        ("post.deleted", [owner.pk]),
+    ]
 
 
 def test_a_plain_save_and_its_event_are_atomic(world):

@@ -1,7 +1,8 @@
 """One entry on its way through one group."""
 
-from functools import cached_property
 from typing import Any, NamedTuple
+
+from django.utils.functional import cached_property
 
 from streams_app import codec
 from streams_app.codec import Message

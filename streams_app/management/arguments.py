@@ -6,6 +6,9 @@ from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta
 
 from django.utils import timezone
+from django.utils.dateparse import parse_datetime
+
+from streams_app.errors import Refused
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = re.compile(
@@ -39,7 +42,8 @@ def _moment(text: str, time_of_day: time) -> datetime:
         if len(text) <= len("2027-01-31"):
             moment = datetime.combine(date.fromisoformat(text), time_of_day)
         else:
-            moment = datetime.fromisoformat(text.upper().replace(" UTC", "Z"))
+            text = text.upper().replace(" UTC", "Z")
+            moment = parse_datetime(text) or datetime.fromisoformat(text)
     except (ValueError, OverflowError):
         raise ArgumentTypeError(
             f"{text!r} is not a time such as 2027-01-31, '2027-01-31 09:30', "
@@ -67,6 +71,21 @@ def some_text(text: str) -> str:
     if not text.strip():
         raise ArgumentTypeError("it is empty")
     return text.strip()
+
+
+def stream_and_group(stream: str | None, group: str | None) -> tuple[str | None, str | None]:
+    """Either may hold both, as `orders/shipping`, which is how groups are printed."""
+    whole = group if stream is None else stream if group is None else None
+    if whole and "/" in whole:
+        stream, _, group = whole.partition("/")
+    return stream, group
+
+
+def required_group(stream: str, group: str | None) -> tuple[str, str]:
+    found_stream, found_group = stream_and_group(stream, group)
+    if found_stream is None or found_group is None:
+        raise Refused("Name both the stream and the group, as in `orders shipping`.")
+    return found_stream, found_group
 
 
 def worker_name(text: str) -> str:

@@ -16,8 +16,8 @@ def choose_groups(streams: Sequence[str], names: Sequence[str]) -> list[Group]:
         _require_known("stream", stream, sorted(registry.streams))
     groups = [g for g in registry.groups() if not streams or g.stream.name in streams]
     for name in names:
-        _require_known("group", name, sorted({group.name for group in groups}))
-    groups = [group for group in groups if not names or group.name in names]
+        _require_known("group", name, sorted({str(g) if "/" in name else g.name for g in groups}))
+    groups = [group for group in groups if not names or {group.name, str(group)} & set(names)]
     if not groups:
         raise Refused(
             "There is no handler to run. Declare one in an installed app's streams.py, "

@@ -2,11 +2,12 @@ import json
 from typing import Any
 
 from streams_app import codec
-from streams_app.declarations import matches
+from streams_app.declarations import matches, registry
 from streams_app.event import Event
 from streams_app.models import OutboxEvent
 from streams_app.storage.databases import outbox_aliases
 from streams_app.stream import Id, Stream
+from streams_app.text import suggest
 
 _ANY: Any = object()
 
@@ -19,6 +20,8 @@ def usable_aliases() -> list[str]:
 def published(type: str = "*", *, stream: Stream | str | None = None) -> list[Event]:
     """The events published so far, in order, whether sent, unsent or delayed, but not cancelled."""
     name = stream.name if isinstance(stream, Stream) else stream
+    if name is not None and name.removesuffix(":dlq") not in registry.streams:
+        raise ValueError(f"Unknown stream {name!r}.{suggest(name, registry.streams)}")
     rows = [
         row
         for alias in usable_aliases()

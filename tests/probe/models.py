@@ -101,6 +101,21 @@ class Editorship(models.Model):
     objects = TrackedQuerySet.as_manager()
 
 
+class VisibleManager(models.Manager.from_queryset(TrackedQuerySet)):
+    def get_queryset(self):
+        return super().get_queryset().filter(gone=False).distinct()
+
+
+class Page(models.Model):
+    gone = models.BooleanField(default=False)
+
+    objects = VisibleManager()
+    everything = TrackedQuerySet.as_manager()
+
+    class Meta:
+        base_manager_name = "objects"
+
+
 class Seat(models.Model):
     pk = models.CompositePrimaryKey("line", "number")
     line = models.IntegerField()

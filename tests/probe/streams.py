@@ -4,7 +4,7 @@ from django.conf import settings
 from django.contrib.auth.models import Group
 
 from streams_app import Stream
-from tests.probe.models import Item, Post, Record, Seat, Shop
+from tests.probe.models import Item, Page, Post, Record, Seat, Shop
 from tests.probe.script import declare
 
 tracked = Stream("tracked")
@@ -17,6 +17,7 @@ tracked.track(
 tracked.track(Record, fields=["id", "file", "document", "moment", "day", "span", "blob"])
 tracked.track(Shop, fields=["name", "open"])
 tracked.track(Post, fields=["title", "tags", "editors"])
+tracked.track(Page, fields=["gone"])
 tracked.track(Seat, fields=["taken"])
 tracked.track(Group, fields=["name", "permissions"], bulk=False)
 

@@ -2,6 +2,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
+from streams_app.declarations import matches
 from streams_app.errors import Refused
 from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand, local_time
@@ -17,7 +18,6 @@ _LOOKUPS = {
     "ids": "id__in",
     "stream": "stream",
     "group": "group",
-    "type": "type",
     "cause": "cause__contains",
     "since": "updated_at__gte",
     "until": "updated_at__lte",
@@ -33,7 +33,7 @@ class Command(StreamsCommand):
         add("ids", nargs="*", type=arguments.whole_number(1), metavar="ID", help="From `list`.")
         add("--stream")
         add("--group")
-        add("--type")
+        add("--type", help="A type, or a pattern such as 'order.*'.")
         add(
             "--cause",
             type=arguments.some_text,
@@ -50,7 +50,8 @@ class Command(StreamsCommand):
         add("--unmasked", action="store_true", help="With `show` or `export`: hide nothing.")
 
     def run(self, **options: Any) -> None:
-        self.options = options
+        stream, group = arguments.stream_and_group(options["stream"], options["group"])
+        self.options = options | {"stream": stream, "group": group}
         action, selections = options["action"], self._select()
         if action == "list":
             self._list(selections)
@@ -74,6 +75,9 @@ class Command(StreamsCommand):
         selections = []
         for alias in [options["database"]] if options["database"] else aliases:
             rows = DeadLetter.objects.using(alias).filter(**filters)
+            if options["type"] is not None:
+                types = rows.order_by().values_list("type", flat=True).distinct()
+                rows = rows.filter(type__in=[t for t in types if matches(t, [options["type"]])])
             if options["about"] is not None:
                 rows = rows.filter(dead_letters.about(options["about"]))
             if rows.exists():

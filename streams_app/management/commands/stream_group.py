@@ -3,6 +3,7 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from streams_app.broker import Broker
+from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand
 from streams_app.operations import groups
 from streams_app.text import printable
@@ -14,11 +15,12 @@ class Command(StreamsCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("action", choices=["pause", "resume", "retire"])
         parser.add_argument("stream")
-        parser.add_argument("group")
+        parser.add_argument("group", nargs="?")
         parser.add_argument("--force", action="store_true", help="Retire despite a backlog.")
 
     def run(self, **options: Any) -> None:
-        action, stream, name = options["action"], options["stream"], options["group"]
+        action = options["action"]
+        stream, name = arguments.required_group(options["stream"], options["group"])
         if action == "retire":
             with Broker() as broker:
                 groups.retire(broker, stream, name, self.actor, force=options["force"])

@@ -15,14 +15,16 @@ class Command(StreamsCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
         add("stream")
-        add("group")
+        add("group", nargs="?")
         add("--since", required=True, type=arguments.start_time, help="Such as 2h, or 2027-01-31.")
         add("--until", type=arguments.end_time, help="Default: now.")
         add("--reapply", action="store_true", help="Apply even what was already processed.")
         add("--dry-run", action="store_true", help="Say what would happen.")
 
     def run(self, **options: Any) -> None:
-        group = groups.declared_group(options["stream"], options["group"])
+        group = groups.declared_group(
+            *arguments.required_group(options["stream"], options["group"])
+        )
         if options["until"] and options["until"] < options["since"]:
             raise Refused("--until is earlier than --since.")
         with Broker() as broker:

@@ -1,7 +1,7 @@
 """Compare tracked rows before and after a write, and publish the difference in its transaction."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,15 +17,24 @@ _muted: ContextVar[tuple[type[Model], ...]] = ContextVar("streams_app_muted", de
 _open: ContextVar[tuple["Capture", ...]] = ContextVar("streams_app_captures", default=())
 
 
-@contextmanager
-def muted(*models: type[Model]) -> Iterator[None]:
+def muted(*models: type[Model]) -> AbstractContextManager[None]:
     """Keep the hooks of these tracked models, or of all, from publishing in this thread or task."""
-    with _around_nested_write():
-        token = _muted.set(_muted.get() + (models or (Model,)))
-        try:
-            yield
-        finally:
-            _muted.reset(token)
+    return _Muting(models or (Model,))
+
+
+class _Muting:
+    """Not a `contextmanager`: that is also a decorator, which would not mute an async function."""
+
+    def __init__(self, models: tuple[type[Model], ...]) -> None:
+        self.models = models
+
+    def __enter__(self) -> None:
+        self._undo = ExitStack()
+        self._undo.enter_context(_around_nested_write())
+        self._undo.callback(_muted.reset, _muted.set(_muted.get() + self.models))
+
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
 
 
 def active_links(model: type[Model], written: Any = None) -> list[Link]:
@@ -44,6 +53,7 @@ class Capture:
         self._before: dict[Tracker, dict[Any, Row]] = {}
         # A save learns its new row's key only as it goes.
         self._instances: list[tuple[Link, Model]] = []
+        self._being_deleted: dict[Tracker, set[Any]] = {}
 
     def expect(self, link: Link, values: Iterable[Any]) -> list[Any]:
         """Include rows that do not exist yet. Return the values that are new to this capture."""
@@ -55,14 +65,18 @@ class Capture:
         watched.update(dict.fromkeys(fresh))
         return fresh
 
-    def watch(self, link: Link, values: Iterable[Any]) -> None:
+    def watch(self, link: Link, values: Iterable[Any], *, deleting: bool = False) -> None:
         """Lock these rows and remember them. The lock also fixes the order of their events."""
         rows = link.tracker.read(self.alias, link.lookup, self.expect(link, values), lock=True)
         for pk, row in rows.items():
             self._before[link.tracker].setdefault(pk, row)
+        if deleting:
+            self._being_deleted.setdefault(link.tracker, set()).update(rows)
 
-    def watch_stored(self, link: Link, model: type[Model], pks: Sequence[Any]) -> None:
-        self.watch(link, link.values_for(model, self.alias, pks))
+    def watch_stored(
+        self, link: Link, model: type[Model], pks: Sequence[Any], *, deleting: bool = False
+    ) -> None:
+        self.watch(link, link.values_for(model, self.alias, pks), deleting=deleting)
 
     def watch_instance(self, link: Link, instance: Model, *, exists: bool) -> None:
         if exists:
@@ -76,6 +90,13 @@ class Capture:
         # On a snapshot isolation level only a locking read is sure to see the current row.
         for (tracker, lookup), values in self._watched.items():
             current[tracker].update(tracker.read(self.alias, lookup, list(values), lock=True))
+        # A cascade takes a row's many-to-many members first, which is no change of its own.
+        for tracker, pks in self._being_deleted.items():
+            for pk in pks & current[tracker].keys() & self._before[tracker].keys():
+                members = {
+                    name: self._before[tracker][pk].values[name] for name in tracker.many_to_many
+                }
+                current[tracker][pk].values.update(members)
         return current
 
     def publish(self) -> None:

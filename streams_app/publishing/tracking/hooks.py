@@ -10,11 +10,12 @@ from typing import Any
 
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
+from django.core.serializers.base import DeserializedObject
 from django.db import router
 from django.db.models import Model
 from django.db.models.deletion import Collector
 
-from streams_app.publishing.tracking.capture import active_links, capturing
+from streams_app.publishing.tracking.capture import active_links, capturing, muted
 from streams_app.publishing.tracking.links import add_tracker, links_for, tables_of
 from streams_app.publishing.tracking.queryset import TrackedQuerySet
 from streams_app.publishing.tracking.tracker import Tracker
@@ -40,6 +41,7 @@ def install_early_trackers() -> None:
 
 def _install(tracker: Tracker) -> None:
     _hook_deletes()
+    _mute_fixtures()
     if tracker.problem():
         _refuse_saves(tracker)
         return
@@ -159,21 +161,40 @@ def _hook_deletes() -> None:
 
     @wraps(delete)
     def delete_and_publish(self: Any) -> Any:
-        touched: list[Any] = [(model, None, objs) for model, objs in self.data.items()]
-        for (field, _), batches in self.field_updates.items():
-            touched += [(getattr(o, "model", field.model), [field.name], o) for o in batches]
-        linked = [
-            (m, objs, links) for m, names, objs in touched if (links := active_links(m, names))
+        touched = [
+            (link, model, objs, not link.through)
+            for model, objs in self.data.items()
+            for link in active_links(model)
         ]
-        if not linked:
+        for (field, _), batches in self.field_updates.items():
+            for objs in batches:
+                model = getattr(objs, "model", field.model)
+                touched += [
+                    (link, model, objs, False) for link in active_links(model, [field.name])
+                ]
+        if not touched:
             return delete(self)
         with capturing(self.using) as capture:
-            for model, objs, links in linked:
+            for link, model, objs, deleting in sorted(touched, key=lambda item: not item[3]):
                 # Evaluating a queryset also makes Django update just the rows that it found.
-                pks = [row.pk for row in objs]
-                for link in links:
-                    capture.watch_stored(link, model, pks)
+                capture.watch_stored(link, model, [row.pk for row in objs], deleting=deleting)
             return delete(self)
 
     Collector.can_fast_delete = can_skip_collecting  # type: ignore[method-assign]
     Collector.delete = delete_and_publish  # type: ignore[method-assign]
+
+
+@cache
+def _mute_fixtures() -> None:
+    """`raw=True` marks a fixture's rows, but not the many-to-many members that follow them."""
+
+    def silenced(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with muted():
+                return method(*args, **kwargs)
+
+        return wrapper
+
+    for name in ("save", "save_deferred_fields"):
+        setattr(DeserializedObject, name, silenced(getattr(DeserializedObject, name)))

@@ -9,6 +9,7 @@ from django.db.models.constants import OnConflict
 from django.db.models.expressions import DatabaseDefault
 
 from streams_app.publishing.tracking.capture import Capture, active_links
+from streams_app.publishing.tracking.tracker import all_rows
 
 
 def is_expression(value: Any) -> bool:
@@ -32,7 +33,7 @@ class CapturedInsert:
         self.fields = fields
         self.options = options
         self.pk_fields = list(model._meta.pk_fields)
-        self.stored = model._base_manager.using(capture.alias).order_by()
+        self.stored = all_rows(model, capture.alias)
         self.returns_rows = connections[capture.alias].features.can_return_rows_from_bulk_insert
         self.links = [link for link in active_links(model) if not link.through]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from django.db.models import Model
 
-from streams_app.publishing.tracking.tracker import Tracker, chunks
+from streams_app.publishing.tracking.tracker import Tracker, all_rows, chunks
 
 trackers: list[Tracker] = []
 
@@ -27,7 +27,7 @@ class Link(NamedTuple):
         """The `column` of these stored rows."""
         if self.column in ("pk", model._meta.pk.attname):
             return list(pks)
-        rows = model._base_manager.using(alias).order_by()
+        rows = all_rows(model, alias)
         return [
             value
             for chunk in chunks(pks)

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from django.core.exceptions import FieldDoesNotExist, ImproperlyConfigured, ValidationError
 from django.db import connections
-from django.db.models import ManyToManyField, Model
+from django.db.models import ManyToManyField, Model, QuerySet
 
 from streams_app import codec
 from streams_app.codec import Message
 from streams_app.declarations import StreamOptions
+from streams_app.errors import InvalidEvent
 from streams_app.publishing.outbox import new_message
 from streams_app.text import suggest
 
@@ -26,6 +27,11 @@ class Row(NamedTuple):
 
 def chunks(values: Sequence[Any], size: int = CHUNK) -> Iterator[Sequence[Any]]:
     return (values[start : start + size] for start in range(0, len(values), size))
+
+
+def all_rows(model: type[Model], alias: str) -> QuerySet[Any]:
+    """Past every manager: even the base manager may hide rows or add joins."""
+    return QuerySet(model, using=alias).order_by()
 
 
 def _plain(field: Any, value: Any) -> Any:
@@ -130,7 +136,9 @@ class Tracker:
     def _watched_names(self) -> set[str] | None:
         if any(field.generated for field in self.fields.values()):
             return None
-        return {name for field in self.fields.values() for name in (field.name, field.attname)}
+        keys = [field for field in self.model._meta.concrete_fields if field.primary_key]
+        watched = [*self.fields.values(), *keys, *self.model._meta.pk_fields]  # type: ignore[attr-defined]
+        return {"pk", *(name for field in watched for name in (field.name, field.attname))}
 
     def affected_by(self, written: Any) -> bool:
         """Whether writing only these fields can change a tracked one."""
@@ -142,8 +150,7 @@ class Tracker:
         columns = list(dict.fromkeys(["pk", self.key_name, *names]))
         places = [(name, columns.index(name)) for name in names]
         key_place = columns.index(self.key_name)
-        # The concrete model's plain manager sees rows that the user's managers hide.
-        query = self.model._meta.concrete_model._base_manager.using(alias).order_by("pk")  # type: ignore[union-attr]
+        query = all_rows(self.model, alias).order_by("pk")
         if lock:
             no_key = connections[alias].features.has_select_for_no_key_update
             query = query.select_for_update(no_key=no_key)
@@ -161,7 +168,7 @@ class Tracker:
     def _read_members(self, alias: str, name: str, field: Any, rows: dict[Any, Row]) -> None:
         for row in rows.values():
             row.values[name] = []
-        owners = self.model._base_manager.using(alias).filter(pk__in=list(rows)).order_by()
+        owners = all_rows(self.model, alias).filter(pk__in=list(rows))
         pairs = [pair for pair in owners.values_list("pk", field.name) if pair[1] is not None]
         for pk, member in sorted(pairs):
             rows[pk].values[name].append(member)
@@ -189,7 +196,10 @@ class Tracker:
         key = (
             ":".join(map(str, key)) if isinstance(key, tuple) else str(_plain(self.key_field, key))
         )
-        return [
-            new_message(event_type, data, key=key, previous=previous, generate_from_key=True)
-            for event_type in types
-        ]
+        try:
+            return [
+                new_message(t, data, key=key, previous=previous, generate_from_key=True)
+                for t in types
+            ]
+        except InvalidEvent as error:
+            raise InvalidEvent(f"{self} cannot publish the row with pk={pk!r}: {error}") from None
