@@ -33,7 +33,7 @@ from streams_app.storage import sql
 Id = str | int | UUID
 Duration = float | timedelta
 Function = TypeVar("Function", bound=Callable[..., Any])
-_EVENT_ARGUMENTS = frozenset({"type", "data", "business_id", "key", "delay", "at"})
+_EVENT_ARGUMENTS = ("type", "data", "business_id", "key", "delay", "at")
 
 
 def _seconds(duration: object, name: str) -> float:
@@ -49,6 +49,15 @@ def _is_names(names: object) -> bool:
         and bool(names)
         and all(isinstance(name, str) and name for name in names)
     )
+
+
+def _arguments_of(event: object) -> tuple[Any, ...]:
+    if not (isinstance(event, Mapping) and {"type", "data"} <= event.keys() <= {*_EVENT_ARGUMENTS}):
+        raise InvalidEvent(
+            "Each event must be a dict with 'type' and 'data', and optionally "
+            "'business_id', 'key', 'delay' or 'at'."
+        )
+    return tuple(map(event.get, _EVENT_ARGUMENTS))
 
 
 class Stream:
@@ -95,8 +104,7 @@ class Stream:
         using: str | None = None,
     ) -> Event:
         """Write an event to the outbox, in the current transaction if there is one."""
-        event = {"type": type, "data": data, "business_id": business_id, "key": key}
-        return self.publish_many([{**event, "delay": delay, "at": at}], using=using)[0]
+        return self._publish([(type, data, business_id, key, delay, at)], using)[0]
 
     async def apublish(
         self,
@@ -117,21 +125,14 @@ class Stream:
         self, events: Iterable[Mapping[str, Any]], *, using: str | None = None
     ) -> list[Event]:
         """Publish all or none, in order. Each item is a dict of the arguments of `publish`."""
+        return self._publish(map(_arguments_of, events), using)
+
+    def _publish(self, events: Iterable[tuple[Any, ...]], using: str | None) -> list[Event]:
         alias = outbox.choose_alias(using)
         publish_open_captures()
         messages, scheduled, now = [], set(), None
-        for event in events:
-            if not (
-                isinstance(event, Mapping) and {"type", "data"} <= event.keys() <= _EVENT_ARGUMENTS
-            ):
-                raise InvalidEvent(
-                    "Each event must be a dict with 'type' and 'data', and optionally "
-                    "'business_id', 'key', 'delay' or 'at'."
-                )
-            message = outbox.new_message(
-                event["type"], event["data"], event.get("business_id"), event.get("key")
-            )
-            delay, at = event.get("delay"), event.get("at")
+        for event_type, data, business_id, key, delay, at in events:
+            message = outbox.new_message(event_type, data, business_id, key)
             if delay is not None or at is not None:
                 now = now or sql.database_now(alias)
                 if due := outbox.due_time(now, delay, at):

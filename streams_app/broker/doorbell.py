@@ -12,7 +12,7 @@ from streams_app.broker.streams import FIRST_ID, block_milliseconds, to_text
 from streams_app.conf import get_settings
 from streams_app.hashing import hash128
 
-QUIET_FOR = 0.01
+QUIET_FOR = 0.02
 """A busy producer says so and then does not ring for this long; the relay looks again by itself."""
 _LIFETIME_MS = 10_000
 

@@ -104,6 +104,8 @@ class ProcessCommand(StreamsCommand):
         _log_to_console(options["verbosity"])
         # Start-up's objects live as long as the process; spare the collector from scanning them.
         gc.freeze()
+        # A read keeps thousands of objects alive for a moment, which is no reason to collect.
+        gc.set_threshold(20_000)
         worker = Worker(settings)
         if options.get("reload"):
             self._run_reloading(worker, options)

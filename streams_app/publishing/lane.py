@@ -14,7 +14,7 @@ from streams_app.storage import directory, sql
 from streams_app.storage.leases import HeldLease
 
 State = OutboxEvent.State
-CHUNK = 500
+CHUNK = 400
 PROBE_SIZE = 1000
 MOST_RANGES = 50
 

@@ -108,11 +108,15 @@ def write(
         rows.append((*message, stream.name, now, *hashes, stream.partitions, *place))
     connection = connections[alias]
     if len(rows) > ROWS_PER_STATEMENT:
-        guard: Any = transaction.atomic(using=alias, savepoint=False)
+        with transaction.atomic(using=alias, savepoint=False):
+            sql.insert_outbox(connection, rows)
     else:
-        guard = transaction.mark_for_rollback_on_error(using=alias)
-    with guard:
-        sql.insert_outbox(connection, rows)
+        try:
+            sql.insert_outbox(connection, rows)
+        except Exception:
+            # The change must not commit without its event, even if the caller swallows this.
+            connection.needs_rollback |= connection.in_atomic_block
+            raise
     wake_relay_on_commit(connection, stream.name)
 
 

@@ -56,8 +56,8 @@ def _postgres_processed_insert(many: bool, idle: float) -> str:
         stamp = f"CASE WHEN {limits} THEN %s::bigint END"
         return f"{target} VALUES ({marks(11)}, {stamp}) {ignore} RETURNING {restore}"
     values = (
-        "(r->>0)::bigint, (r->>1)::bigint, (r->>2)::bigint, (r->>3)::boolean, "
-        "r->>4, r->>5, r->>6, (r->>7)::int, (r->>8)::bigint, %s, %s, %s"
+        "(r->0)::bigint, (r->1)::bigint, (r->2)::bigint, (r->3)::boolean, "
+        "r->>4, r->>5, r->>6, (r->7)::int, (r->8)::bigint, %s, %s, %s"
     )
     return (
         f"WITH added AS ({target} SELECT {values} FROM jsonb_array_elements(%s::jsonb) AS r "
