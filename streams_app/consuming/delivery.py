@@ -28,6 +28,14 @@ class Receipt(NamedTuple):
     key_hash: int
 
 
+def scope_hash(group: Group, event_type: str, business_id: str) -> int:
+    return hash64(f"{group.stream.name}\0{group.name}\0{event_type}\0{business_id}")
+
+
+def once_per_scope_hash(group: Group, pattern: str, value: str) -> int:
+    return scope_hash(group, f"\0{pattern}", value)
+
+
 class Delivery:
     message: Message | None = None
     handler: Handler | None = None
@@ -103,19 +111,16 @@ class Delivery:
         message, handler = self.message, self.handler
         assert message is not None and handler is not None
         if handler.once_per is None:
-            value, scope, generated = (
-                message.business_id,
-                message.type,
-                message.business_id_is_generated,
-            )
+            value, generated = message.business_id, message.business_id_is_generated
+            scope = scope_hash(self.group, message.type, value)
         else:
             # The first type names the handler, so that renaming the function repeats nothing.
-            value, scope, generated = self._once_per(handler), f"\0{handler.types[0]}", False
-        scope = f"{self.group.stream.name}\0{self.group.name}\0{scope}\0{value}"
+            value, generated = self._once_per(handler), False
+            scope = once_per_scope_hash(self.group, handler.types[0], value)
         business_hash = hash64(value)
         return Receipt(
             business_hash,
-            hash64(scope),
+            scope,
             self.data_hash,
             generated,
             message.type,

@@ -90,6 +90,11 @@ class Executor:
         self.worker = worker
 
     def execute(self, handler: Handler, deliveries: Sequence[Delivery]) -> None:
+        # Otherwise the unique index decides. It cannot see a receipt under a handler's old types.
+        if handler.once_per is not None or not handler.atomic:
+            row = deliveries[0].row
+            if not (row and row.apply_anyway) and receipts.find(self.group, deliveries):
+                raise AlreadyApplied
         thread = threading.get_ident()
         running = self.activity.running[thread] = Running(handler, deliveries, self.worker)
         try:
@@ -151,8 +156,6 @@ class Executor:
 
     def _without_transaction(self, running: Running) -> None:
         deliveries, row = running.deliveries, running.deliveries[0].row
-        if receipts.find(self.group, deliveries) and not (row and row.apply_anyway):
-            raise AlreadyApplied
         sql.forget_session_limits(self.alias)
         try:
             self._call(running)

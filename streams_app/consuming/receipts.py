@@ -1,20 +1,23 @@
 """The processed-events table."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from django.db import connections
 
 from streams_app import clock
-from streams_app.consuming.delivery import Delivery
-from streams_app.declarations import Group
-from streams_app.models import ProcessedEvent
+from streams_app.consuming.delivery import Delivery, once_per_scope_hash, scope_hash
+from streams_app.declarations import Group, matches
 from streams_app.storage import sql
 
 
 class Applied(NamedTuple):
     data_hash: int
     event_id: str
+    type: str
+    stream: str
+    group: str
 
 
 def write(group: Group, deliveries: Sequence[Delivery], idle: float) -> bool:
@@ -29,12 +32,33 @@ def find(group: Group, deliveries: Sequence[Delivery]) -> dict[Delivery, Applied
     """What is on record for those of these deliveries whose business ID has been applied."""
     if not deliveries:
         return {}
-    rows = ProcessedEvent.objects.using(group.options.using).filter(
-        business_hash__in={delivery.receipt.business_hash for delivery in deliveries}
-    )
-    columns = rows.values_list("business_hash", "scope_hash", "data_hash", "event_id")
-    stored = {row[:2]: Applied(*row[2:]) for row in columns}
-    return {d: stored[d.receipt[:2]] for d in deliveries if d.receipt[:2] in stored}
+    hashes = {delivery.receipt.business_hash for delivery in deliveries}
+    by_hash: dict[int, dict[int, Applied]] = defaultdict(dict)
+    for business_hash, scope, *columns in sql.select_processed(group.options.using, list(hashes)):
+        by_hash[business_hash][scope] = Applied(*columns)
+    found = {}
+    for delivery in deliveries:
+        receipt = delivery.receipt
+        if records := by_hash.get(receipt.business_hash):
+            applied = records.get(receipt.scope_hash) or _under_earlier_types(delivery, records)
+            if applied:
+                found[delivery] = applied
+    return found
+
+
+def _under_earlier_types(delivery: Delivery, records: dict[int, Applied]) -> Applied | None:
+    """A `once_per` value that this handler applied before a release changed its first type."""
+    group, handler, value = delivery.group, delivery.handler, delivery.receipt.business_id
+    if handler is None or handler.once_per is None:
+        return None
+    scopes = {once_per_scope_hash(group, pattern, value) for pattern in handler.types}
+    for scope, applied in records.items():
+        if (applied.stream, applied.group) != (group.stream.name, group.name):
+            continue
+        by_once_per = scope != scope_hash(group, applied.type, value)
+        if scope in scopes or (by_once_per and matches(applied.type, handler.types)):
+            return applied
+    return None
 
 
 def is_duplicate(delivery: Delivery, applied: Applied) -> bool:

@@ -4,6 +4,7 @@ from streams_app.storage.sql.inbox import (
     has_failed_events,
     insert_processed,
     select_next_due,
+    select_processed,
     select_stored,
 )
 from streams_app.storage.sql.outbox import (
@@ -43,6 +44,7 @@ __all__ = [
     "next_backlog",
     "restore_lock_wait",
     "select_next_due",
+    "select_processed",
     "select_ready",
     "select_stored",
     "still_scheduled",

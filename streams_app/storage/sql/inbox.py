@@ -80,6 +80,16 @@ def insert_processed(
     return insert_rows(connection, template, [row + common for row in rows])
 
 
+def select_processed(alias: str, business_hashes: Sequence[int]) -> list[Any]:
+    connection = connections[alias]
+    columns = "business_hash scope_hash data_hash event_id type stream group"
+    return fetch(
+        connection,
+        f"SELECT {quoted(connection.vendor, columns)} FROM {PROCESSED} "
+        f"WHERE business_hash IN ({numbers(business_hashes)})",
+    )
+
+
 def has_failed_events(alias: str, stream: str, group: str) -> bool:
     connection = connections[alias]
     column = quoted(connection.vendor, "group")
