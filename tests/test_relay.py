@@ -1,3 +1,4 @@
+import json
 import signal
 import threading
 import zlib
@@ -17,11 +18,24 @@ from tools.processes import wait_for
 UNSENT = OutboxEvent.State.UNSENT
 
 
-def test_each_row_records_its_entry(world):
+@pytest.mark.parametrize("gaps", [[], [0, 7, 4100]])
+def test_each_row_records_its_entry(world, gaps):
     publish_numbers(Stream("s"), range(4600))
+    ids = list(OutboxEvent.objects.order_by("id").values_list("id", flat=True))
+    OutboxEvent.objects.filter(id__in=[ids[place] for place in gaps]).delete()
     world.relay()
     in_redis = [(id_.decode(), fields[b"id"].decode()) for id_, fields in world.redis().xrange("s")]
     assert [(row.entry_id, row.event_id) for row in OutboxEvent.objects.order_by("id")] == in_redis
+
+
+def test_text_reaches_redis_unchanged(world):
+    texts = ['"\\/%s', "订单 é 🎉", "a\n\t\x01\x7f\u2028\uffff", "1e3", "null"]
+    for text in texts:
+        Stream("s").publish(text, {"text": text + "\0\ud800"}, business_id=text, key=text)
+    world.relay()
+    for entry, text in zip(world.entries(), texts, strict=True):
+        assert entry["type"] == entry["subject"] == entry["businessid"] == text
+        assert json.loads(entry["data"]) == {"text": text + "\0\ud800"}
 
 
 @several_writers

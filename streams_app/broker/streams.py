@@ -1,5 +1,6 @@
 """Operations on one Redis key that belong to no single group."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -102,12 +103,13 @@ class StreamKey:
         self, messages: Sequence[Message], anchors: Sequence[Anchor], after: int
     ) -> int | None:
         """Return the first of the consecutive new positions, or None if an anchor is gone."""
-        arguments: list[Any] = [*id_order(to_entry_id(after)), self.broker.settings.source]
-        arguments += [len(anchors), *_anchor_arguments(anchors)]
+        values: list[str] = []
         for event_id, type_, key, business_id, time, data, previous, traceparent in messages:
-            arguments += (event_id, type_, key, wire_time(time), business_id, data)
-            arguments += (previous, traceparent)
-        first = self.run("append", *arguments)
+            values += (event_id, type_, key, wire_time(time), business_id, data)
+            values += (previous, traceparent)
+        # As one argument, because redis-py spends longer on each than Redis does.
+        arguments = (*id_order(to_entry_id(after)), self.broker.settings.source, json.dumps(values))
+        first = self.run("append", *arguments, *_anchor_arguments(anchors))
         return None if first is None else to_position(first.decode())
 
     def inspect(self, anchors: Sequence[Anchor] = ()) -> KeyState:

@@ -125,7 +125,9 @@ def mark_sent(
 ) -> bool:
     """Give the rows consecutive positions from `first`. False means that the lease is gone."""
     connection = connections[alias]
-    if connection.vendor == "postgresql":
+    if list(ids) == list(range(ids[0], ids[0] + len(ids))):
+        position, rows = f"id + {first - ids[0]:d}", f"WHERE id BETWEEN {ids[0]:d} AND {ids[-1]:d}"
+    elif connection.vendor == "postgresql":
         position = f"{first - 1:d} + sent.place"
         rows = (
             f"FROM unnest('{{{numbers(ids)}}}'::bigint[]) WITH ORDINALITY AS sent (row_id, place) "
