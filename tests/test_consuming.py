@@ -268,20 +268,3 @@ def test_an_on_dead_that_loses_its_connection_blocks_nothing(world):
     world.background()
     world.wait_for_effects(1)
     assert "on_dead also failed" in wait_for(DeadLetter.objects.first).error
-
-
-@on_postgres
-@pytest.mark.parametrize("batch", [None, 10])
-def test_a_handler_waits_for_locks_as_usual(world, batch):
-    stream, seen = Stream("s"), set()
-
-    @stream.handler("t", group="g", batch=batch)
-    def handle(_):
-        seen.add(connection.cursor().execute("SHOW lock_timeout").fetchone()[0])
-
-    for n, business_id in enumerate("abca"):
-        stream.publish("t", {"n": n}, business_id=business_id)
-    world.burst()
-    assert "Replayed 1" in world.command("stream_dlq", "replay", "--all")
-    world.burst()
-    assert seen == {"0"}

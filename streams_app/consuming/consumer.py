@@ -10,7 +10,7 @@ from django.db import connections, reset_queries
 
 from streams_app.broker import Broker, GroupReader
 from streams_app.conf import get_settings
-from streams_app.consuming import lines
+from streams_app.consuming import chores, lines
 from streams_app.consuming.activity import Activity
 from streams_app.consuming.applier import Applier
 from streams_app.consuming.delivery import Delivery
@@ -60,7 +60,7 @@ class Consumer:
         self.restorer = Restorer(self.dispatcher)
         self._least_size = max(handler.batch or 1 for handler in group.handlers)
         self._size = self._least_size
-        self._started = self._must_recover = self._feeding_lines = False
+        self._started = self._must_recover = self._feeding_lines = self._reads_ahead = False
         self._stall_wait = 0.0
         self._poll_at = self._due_at = self._claim_at = self._sweep_at = 0.0
 
@@ -215,8 +215,14 @@ class Consumer:
             if not self.hand.restart_round():
                 return
             started = time.monotonic()
-            self.dispatcher.dispatch(deliveries, self.hand)
+            overlaps = sql.offers_meanwhile(connections[self.group.options.using])
+            with chores.deferred(wanted=overlaps):
+                if overlaps and self._reads_ahead and len(deliveries) == len(self.hand):
+                    self._read_ahead()
+                self.dispatcher.dispatch(deliveries, self.hand)
         elapsed = time.monotonic() - started
+        # Only for full batches, and only while two rounds are still a small hand.
+        self._reads_ahead = 1 < self._least_size <= len(deliveries) and elapsed < ROUND_TARGET / 2
         self.hand.end_round()
         self.hand.acknowledge()
         if elapsed > LONGEST_ROUND:
@@ -227,6 +233,11 @@ class Consumer:
         by_bytes = BYTES_PER_READ * len(sample) / (size_of(sample) + 1)
         wanted = max(min(by_time + 0.5, self._size * 4, MOST_PER_READ), self._least_size)
         self._size = max(int(min(wanted, by_bytes)), 1)
+
+    def _read_ahead(self) -> None:
+        """Decode the next batch while the database writes this one's receipts."""
+        entries = self.reader.read(self._size, 0)
+        chores.do_soon(lambda: self.hand.take(Delivery(self.group, e) for e in entries))
 
     def _stall(self, *, pause: bool) -> None:
         """Everything in hand waits for another worker."""

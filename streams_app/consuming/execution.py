@@ -11,7 +11,7 @@ from asgiref.sync import async_to_sync
 from django.db import OperationalError, connections, transaction
 
 from streams_app import instrumentation
-from streams_app.consuming import lines, receipts
+from streams_app.consuming import chores, lines, receipts
 from streams_app.consuming.activity import Activity, Running
 from streams_app.consuming.delivery import Delivery
 from streams_app.consuming.failure import Failure
@@ -54,6 +54,7 @@ class ConnectionLost(OperationalError):
 
 
 def call_user_code(running: Running, function: Callable[..., Any], *arguments: Any) -> None:
+    chores.catch_up()  # User code may take long, log, or end the process.
     token = handler_alias.set(running.deliveries[0].group.options.using)
     try:
         result = function(*arguments)

@@ -38,8 +38,8 @@ class Hand:
         self._started: Sequence[Delivery] | None = None
         self._round_began = self._acknowledged_at = 0.0
 
-    def __bool__(self) -> bool:
-        return bool(self._held)
+    def __len__(self) -> int:
+        return len(self._held)
 
     def deliveries(self) -> list[Delivery]:
         with self._lock:

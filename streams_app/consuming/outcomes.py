@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from streams_app import signals
+from streams_app.consuming import chores
 from streams_app.consuming.delivery import Delivery
 from streams_app.consuming.failure import Failure
 from streams_app.storage import tallies
@@ -23,6 +25,7 @@ SIGNALS = {
     DEAD: signals.event_dead,
 }
 _LEVELS = {SKIPPED: logging.DEBUG, RETRYING: logging.WARNING, DEAD: logging.ERROR}
+_TEXT_HANDLERS = (logging.StreamHandler, logging.FileHandler)
 
 
 def report(
@@ -36,20 +39,11 @@ def report(
     if not deliveries:
         return
     group = deliveries[0].group
-    tallies.add(group.stream.name, group.name, outcome, len(deliveries))
-    level = _LEVELS.get(outcome, logging.INFO)
-    if logger.isEnabledFor(level):
-        if failure is not None:
-            detail = f"{detail}: {failure.summary}"
-        elif duration is not None:
-            detail = f"in {duration * 1000:.1f} ms"
-        # A batch commits as one, so it gets one line.
-        whole_batch = outcome == PROCESSED and len(deliveries) > 1
-        subjects = [f"{len(deliveries)} events"] if whole_batch else map(_name, deliveries)
-        for subject in subjects:
-            # `logger.log` would walk the stack to find this line, for every event.
-            text = f"{outcome} {group} {subject} {detail}"
-            logger.handle(logger.makeRecord(logger.name, level, "", 0, text, (), None))
+    record = partial(_count_and_log, outcome, deliveries, detail, failure, duration)
+    if _log_only_writes_text():
+        chores.do_soon(record)
+    else:
+        record()
     signal = SIGNALS[outcome]
     if signal.receivers:
         common: dict[str, Any] = {"group": group.name, "error": failure and failure.error}
@@ -57,6 +51,41 @@ def report(
         for delivery in deliveries:
             event = None if delivery.error else delivery.event()
             signal.send_robust(group.stream.name, event=event, **common)
+
+
+def _log_only_writes_text() -> bool:
+    """Any other log handler, or a filter, might use the database."""
+    source: logging.Logger | None = logger
+    while source is not None:
+        for handler in source.handlers:
+            if type(handler) not in _TEXT_HANDLERS or handler.filters:
+                return False
+        source = source.parent if source.propagate else None
+    return not logger.filters
+
+
+def _count_and_log(
+    outcome: str,
+    deliveries: Sequence[Delivery],
+    detail: str,
+    failure: Failure | None,
+    duration: float | None,
+) -> None:
+    group = deliveries[0].group
+    tallies.add(group.stream.name, group.name, outcome, len(deliveries))
+    level = _LEVELS.get(outcome, logging.INFO)
+    if not logger.isEnabledFor(level):
+        return
+    if failure is not None:
+        detail = f"{detail}: {failure.summary}"
+    elif duration is not None:
+        detail = f"in {duration * 1000:.1f} ms"
+    # A batch commits as one, so it gets one line.
+    whole_batch = outcome == PROCESSED and len(deliveries) > 1
+    for subject in [f"{len(deliveries)} events"] if whole_batch else map(_name, deliveries):
+        # `logger.log` would walk the stack to find this line, for every event.
+        text = f"{outcome} {group} {subject} {detail}"
+        logger.handle(logger.makeRecord(logger.name, level, "", 0, text, (), None))
 
 
 def _name(delivery: Delivery) -> str:

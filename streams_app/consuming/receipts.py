@@ -7,6 +7,7 @@ from typing import NamedTuple
 from django.db import connections
 
 from streams_app import clock
+from streams_app.consuming import chores
 from streams_app.consuming.delivery import Delivery, once_per_scope_hash, scope_hash
 from streams_app.declarations import Group, matches
 from streams_app.storage import sql
@@ -25,7 +26,8 @@ def write(group: Group, deliveries: Sequence[Delivery], idle: float) -> bool:
     # One order for all workers, so that overlapping batches cannot deadlock.
     rows = sorted([tuple(delivery.receipt) for delivery in deliveries])
     common = (group.stream.name, group.name, clock.now())
-    return sql.insert_processed(connections[group.options.using], rows, common, idle) == len(rows)
+    connection = connections[group.options.using]
+    return sql.insert_processed(connection, rows, common, idle, chores.catch_up)
 
 
 def find(group: Group, deliveries: Sequence[Delivery]) -> dict[Delivery, Applied]:

@@ -1,5 +1,6 @@
 """All raw SQL. It is used on hot paths, and where the ORM has no way to say the thing."""
 
+from streams_app.storage.sql.direct import is_possible as offers_meanwhile
 from streams_app.storage.sql.inbox import (
     has_failed_events,
     insert_processed,
@@ -42,6 +43,7 @@ __all__ = [
     "is_read_only",
     "mark_sent",
     "next_backlog",
+    "offers_meanwhile",
     "restore_lock_wait",
     "select_next_due",
     "select_processed",

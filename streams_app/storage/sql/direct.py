@@ -1,4 +1,4 @@
-"""Send one statement straight to libpq.
+"""Send SQL straight to libpq.
 
 For the statements that run once for every event, Django's and psycopg's cursors cost more than
 PostgreSQL does, and psycopg spends a round trip of its own on BEGIN.
@@ -54,4 +54,4 @@ def execute(
             for result in results:
                 if result.status not in (_COMMAND_OK, _TUPLES_OK):
                     raise errors.error_from_result(result)
-        return int(results[-1].command_tuples)
+        return sum([result.command_tuples or 0 for result in results])

@@ -22,6 +22,7 @@ from streams_app.storage.sql.statements import (
 from streams_app.storage.sql.transactions import (
     LOCK_WAIT,
     idle_limit,
+    idle_milliseconds,
     limit_mariadb_idle,
     with_lock_limit,
 )
@@ -44,14 +45,24 @@ def _processed_insert(vendor: str) -> str:
 
 
 @cache
-def _postgres_processed_insert(many: bool, idle: float) -> str:
-    # The limits ride on the INSERT because a statement of their own costs a round trip, and a
-    # session-wide SET would leak to other clients behind PgBouncer. RETURNING runs after the
-    # wait for a rival, and gives the handler its usual lock_timeout back.
-    limits = f"{idle_limit(idle)} || set_config('lock_timeout', '{LOCK_WAIT}s', true) <> ''"
-    restore = "set_config('lock_timeout', NULL, true)"
+def _postgres_processed_insert(many: bool, idle: float, as_script: bool) -> str:
+    """It affects one row if all were new, and none otherwise.
+
+    The limits go with the INSERT because a statement of their own costs a round trip, and a
+    session-wide SET would leak to other clients behind PgBouncer. After the wait for a rival, the
+    handler gets its usual lock_timeout back.
+    """
     target = f"INSERT INTO {PROCESSED} ({quoted('postgresql', _PROCESSED_COLUMNS)})"
     ignore = "ON CONFLICT (business_hash, scope_hash) DO NOTHING"
+    if as_script and not many:
+        # Quicker than set_config, but Django's cursors take only one statement.
+        return (
+            f"SET LOCAL idle_in_transaction_session_timeout = {idle_milliseconds(idle)}; "
+            f"SET LOCAL lock_timeout = '{LOCK_WAIT}s'; {target} VALUES ({marks(12)}) {ignore}; "
+            "SET LOCAL lock_timeout TO DEFAULT"
+        )
+    limits = f"{idle_limit(idle)} || set_config('lock_timeout', '{LOCK_WAIT}s', true) <> ''"
+    restore = "set_config('lock_timeout', NULL, true)"
     if not many:
         stamp = f"CASE WHEN {limits} THEN %s::bigint END"
         return f"{target} VALUES ({marks(11)}, {stamp}) {ignore} RETURNING {restore}"
@@ -61,23 +72,27 @@ def _postgres_processed_insert(many: bool, idle: float) -> str:
     )
     return (
         f"WITH added AS ({target} SELECT {values} FROM jsonb_array_elements(%s::jsonb) AS r "
-        f"WHERE (SELECT {limits}) {ignore} RETURNING 1) SELECT count(*), {restore} FROM added"
+        f"WHERE (SELECT {limits}) {ignore} RETURNING 1) "
+        f"SELECT {restore} FROM added HAVING count(*) = %s"
     )
 
 
 def insert_processed(
-    connection: Connection, rows: list[tuple[Any, ...]], common: tuple[str, str, int], idle: float
-) -> int:
-    """Insert the rows that do not exist yet and count them. `common` is stream, group, time."""
+    connection: Connection,
+    rows: list[tuple[Any, ...]],
+    common: tuple[str, str, int],
+    idle: float,
+    meanwhile: direct.Meanwhile,
+) -> bool:
+    """Insert the missing rows, and say whether all were. `common` is stream, group and time."""
     if connection.vendor == "postgresql":
-        sql = _postgres_processed_insert(len(rows) > 1, idle)
-        if len(rows) == 1:
-            return execute_hot(connection, sql, rows[0] + common)
-        return int(fetch(connection, sql, (*common, json.dumps(rows)))[0][0])
+        sql = _postgres_processed_insert(len(rows) > 1, idle, direct.is_possible(connection))
+        params = rows[0] + common if len(rows) == 1 else (*common, json.dumps(rows), len(rows))
+        return execute_hot(connection, sql, params, meanwhile) == 1
     if connection.vendor == "mysql":
         limit_mariadb_idle(connection, idle)
     template = with_lock_limit(connection, _processed_insert(connection.vendor))
-    return insert_rows(connection, template, [row + common for row in rows])
+    return insert_rows(connection, template, [row + common for row in rows]) == len(rows)
 
 
 def select_processed(alias: str, business_hashes: Sequence[int]) -> list[Any]:

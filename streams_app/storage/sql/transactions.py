@@ -23,10 +23,14 @@ def take_write_lock(connection: Connection) -> None:
         execute(connection, f"UPDATE {Lease._meta.db_table} SET id = id WHERE 0")
 
 
-def idle_limit(seconds: float) -> str:
+def idle_milliseconds(seconds: float) -> int:
     # The margin lets a live worker's own watchdog act, and report, first.
-    milliseconds = min(math.ceil(seconds * 1000) + 2000, 2**31 - 1)
-    return f"set_config('idle_in_transaction_session_timeout', '{milliseconds}', true)"
+    return min(math.ceil(seconds * 1000) + 2000, 2**31 - 1)
+
+
+def idle_limit(seconds: float) -> str:
+    limit = idle_milliseconds(seconds)
+    return f"set_config('idle_in_transaction_session_timeout', '{limit}', true)"
 
 
 def limit_mariadb_idle(connection: Any, seconds: float) -> None:

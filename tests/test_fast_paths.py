@@ -1,0 +1,89 @@
+"""What is done for speed on PostgreSQL must not show."""
+
+import logging
+from io import StringIO
+
+import pytest
+from django.db import connection
+
+from streams_app import Stream
+from streams_app.consuming import consumer
+from tests.probe.models import Effect
+from tests.world import on_postgres, publish_numbers
+from tools.processes import wait_for
+
+pytestmark = on_postgres
+
+
+@pytest.mark.parametrize("through_cursor", [False, True])
+@pytest.mark.parametrize("batch", [None, 10])
+def test_a_handler_has_an_idle_limit_and_waits_for_locks_as_usual(
+    world, settings, batch, through_cursor
+):
+    settings.DEBUG = through_cursor
+    stream, limits, numbers = Stream("s"), set(), []
+
+    @stream.handler("t", group="g", batch=batch, timeout=7)
+    def handle(given):
+        numbers.extend(event.data["n"] for event in (given if batch else [given]))
+        query = "SELECT current_setting(%s), current_setting(%s)"
+        names = ["lock_timeout", "idle_in_transaction_session_timeout"]
+        limits.add(connection.cursor().execute(query, names).fetchone())
+
+    for business_ids in ("ab", "cade"):
+        for business_id in business_ids:
+            n = len(numbers) + ord(business_id)
+            stream.publish("t", {"n": n}, business_id=business_id)
+        world.burst()
+    assert "Replayed 1" in world.command("stream_dlq", "replay", "--all")
+    world.burst()
+    assert (limits, numbers) == ({("0", "9s")}, [97, 98, 101, 102, 103, 99])
+
+
+@pytest.fixture
+def log_only_to(monkeypatch):
+    def install(handler):
+        logger = logging.getLogger("streams_app.events")
+        monkeypatch.setattr(logger, "handlers", [handler])
+        monkeypatch.setattr(logger, "propagate", False)
+
+    return install
+
+
+def test_each_outcome_is_logged_before_the_next_handler_starts(world, log_only_to):
+    stream, log, lines_before = Stream("s"), StringIO(), []
+    log_only_to(logging.StreamHandler(log))
+    stream.handler("t", group="g")(lambda _: lines_before.append(log.getvalue().count("\n")))
+    publish_numbers(stream, range(50))
+    world.burst()
+    assert (lines_before, log.getvalue().count("processed")) == (list(range(50)), 50)
+
+
+def test_a_log_handler_may_use_the_database(world, log_only_to):
+    class ToDatabase(logging.Handler):
+        def emit(self, record):
+            Effect.objects.create(group="log", type=record.msg.split()[0])
+
+    log_only_to(ToDatabase())
+    stream = world.declare(max_attempts=1)
+    publish_numbers(stream, range(20))
+    publish_numbers(stream, [20], fails=1)
+    world.burst()
+    assert world.effects("log", "type") == ["processed"] * 20 + ["dead"]
+
+
+def test_a_batch_that_was_read_ahead_does_not_wait_behind_a_long_handler(world, monkeypatch):
+    monkeypatch.setattr(consumer, "MOST_PER_READ", 10)
+    monkeypatch.setattr(consumer, "ROUND_TARGET", 60)
+    stream, latch = world.declare(batch=10), world.latch()
+    publish_numbers(stream, range(15), keys=7)
+    publish_numbers(stream, [15], keys=7, **latch.data)
+    publish_numbers(stream, range(16, 100), keys=7)
+    world.relay()
+    world.background()
+    latch.entered()
+    wait_for(lambda: sum(row["consumer"] == b"(released)" for row in world.pending()) == 10)
+    assert len(world.pending()) == 20
+    latch.open()
+    world.wait_for_effects(100)
+    world.assert_in_order(100)
