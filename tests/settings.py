@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 from example_project.settings import *  # noqa: F403
 from example_project.settings import INSTALLED_APPS
@@ -15,6 +16,16 @@ _ENGINE = {"sqlite": "sqlite3", "mariadb": "mysql"}.get(
     os.environ.get("TEST_DATABASE"), "postgresql"
 )
 DATABASES = {alias: {"ENGINE": f"django.db.backends.{_ENGINE}"} for alias in ("default", "other")}
+if os.environ.get("TEST_PSYCOPG2"):
+    # Django takes psycopg 3 if it can, and the private servers' own code needs that installed.
+    _hidden, sys.modules["psycopg"] = sys.modules.get("psycopg"), None
+    from django.db.backends.postgresql import base as _backend
+
+    del sys.modules["psycopg"]
+    if _hidden:
+        sys.modules["psycopg"] = _hidden
+    assert _backend.Database.__name__ == "psycopg2"
+
 # Until a test starts its own Redis, there is none to reach.
 STREAMS = {"REDIS_URL": "unix:///nonexistent/redis.sock"}
 

@@ -27,6 +27,14 @@ def conda_program(package: str, name: str) -> str | None:
     return str(prefix / "bin" / name) if (prefix / "bin" / name).exists() else None
 
 
+def valkey_server() -> str | None:
+    found = shutil.which("valkey-server") or conda_program("valkey-server", "valkey-server")
+    unpacked = ROOT / ".venv-valkey" / "usr/bin/valkey-server"
+    if not found and not unpacked.exists():
+        subprocess.run([ROOT / "tools/unpack_valkey.sh", unpacked.parents[2]], check=False)
+    return found or (str(unpacked) if unpacked.exists() else None)
+
+
 def python_for_django_6() -> str:
     found = filter(None, (shutil.which(f"python3.{minor}") for minor in (14, 13, 12)))
     python = next((path for path in found if succeeds(path, "-c", "import ensurepip")), None)
@@ -46,6 +54,7 @@ def environment(name: str, python: str, pins: list[str]) -> Path:
         "-r",
         "requirements.txt",
         "mysqlclient",
+        "psycopg2-binary",
     ]
     subprocess.run([*install, *pins], cwd=ROOT, check=True)
     return folder
@@ -61,12 +70,13 @@ def main(only: list[str]) -> int:
         "sqlite": (middle, {"TEST_DATABASE": "sqlite"}),
         "mariadb": (newest, {"TEST_DATABASE": "mariadb"}),
         "pgbouncer": (newest, {"TEST_DATABASE": "pgbouncer"}),
+        "psycopg2": (oldest, {"TEST_PSYCOPG2": "1"}),
         "cluster": (newest, {"TEST_REDIS": "cluster"}),
         "sentinel": (newest, {"TEST_REDIS": "sentinel"}),
         "oldest-cluster": (oldest, {"TEST_REDIS": "cluster", "TEST_DATABASE": "mariadb"}),
     }
     results = []
-    if valkey := shutil.which("valkey-server") or conda_program("valkey-server", "valkey-server"):
+    if valkey := valkey_server():
         runs["valkey"] = (newest, {"REDIS_SERVER": valkey})
     else:
         results.append("NOT RUN  valkey: it could not be installed on this machine")
