@@ -63,6 +63,16 @@ def test_once_per_outlives_a_change_of_types(world, handler, before, after):
     assert world.effects() == [0, 2]
 
 
+def test_a_type_that_moves_leaves_its_old_handlers_values_behind(world):
+    world.declare(types=["a", "b"], once_per="order").publish("b", {"n": 0, "order": 1})
+    world.burst()
+    world.forget_declarations()
+    world.declare(types=["a"], once_per="order").publish("a", {"n": 1, "order": 1})
+    world.declare(types=["c", "b"], once_per="order").publish("c", {"n": 2, "order": 1})
+    world.burst()
+    assert world.effects() == [0, 2]
+
+
 def test_once_per_values_belong_to_one_group(world):
     world.declare(once_per="order").publish("t", {"n": 0, "order": 1})
     world.burst()

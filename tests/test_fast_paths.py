@@ -1,6 +1,8 @@
 """What is done for speed on PostgreSQL must not show."""
 
 import logging
+import math
+import os
 from io import StringIO
 
 import pytest
@@ -28,7 +30,9 @@ def test_a_handler_has_an_idle_limit_and_waits_for_locks_as_usual(
         numbers.extend(event.data["n"] for event in (given if batch else [given]))
         query = "SELECT current_setting(%s), current_setting(%s)"
         names = ["lock_timeout", "idle_in_transaction_session_timeout"]
-        limits.add(connection.cursor().execute(query, names).fetchone())
+        with connection.cursor() as cursor:
+            cursor.execute(query, names)
+            limits.add(cursor.fetchone())
 
     for business_ids in ("ab", "cade"):
         for business_id in business_ids:
@@ -41,11 +45,12 @@ def test_a_handler_has_an_idle_limit_and_waits_for_locks_as_usual(
 
 
 @pytest.fixture
-def log_only_to(monkeypatch):
+def log_only_to(monkeypatch, caplog):
     def install(handler):
         logger = logging.getLogger("streams_app.events")
         monkeypatch.setattr(logger, "handlers", [handler])
         monkeypatch.setattr(logger, "propagate", False)
+        caplog.set_level(logging.INFO, "streams_app")
 
     return install
 
@@ -59,12 +64,28 @@ def test_each_outcome_is_logged_before_the_next_handler_starts(world, log_only_t
     assert (lines_before, log.getvalue().count("processed")) == (list(range(50)), 50)
 
 
-def test_a_log_handler_may_use_the_database(world, log_only_to):
-    class ToDatabase(logging.Handler):
-        def emit(self, record):
+@pytest.mark.parametrize("part", ["handler", "formatter", "filter", "factory"])
+def test_logging_may_use_the_database(world, log_only_to, monkeypatch, part):
+    def store(record):
+        if record.name == "streams_app.events":
             Effect.objects.create(group="log", type=record.msg.split()[0])
+        return record
 
-    log_only_to(ToDatabase())
+    class Handler(logging.Handler):
+        emit = staticmethod(store)
+
+    class Formatter(logging.Formatter):
+        def format(self, record):
+            return store(record).msg
+
+    handler = Handler() if part == "handler" else logging.StreamHandler(StringIO())
+    if part == "formatter":
+        handler.setFormatter(Formatter())
+    elif part == "filter":
+        handler.addFilter(store)
+    elif part == "factory":
+        monkeypatch.setattr(logging, "_logRecordFactory", lambda *a: store(logging.LogRecord(*a)))
+    log_only_to(handler)
     stream = world.declare(max_attempts=1)
     publish_numbers(stream, range(20))
     publish_numbers(stream, [20], fails=1)
@@ -72,6 +93,23 @@ def test_a_log_handler_may_use_the_database(world, log_only_to):
     assert world.effects("log", "type") == ["processed"] * 20 + ["dead"]
 
 
+@pytest.mark.parametrize("atomic", [True, False])
+def test_no_handlers_timeout_runs_while_an_outcome_is_logged(world, log_only_to, atomic):
+    deadlines = []
+
+    class Log(StringIO):
+        def write(self, text):
+            running = world.workers[0][0].activity.running.values()
+            deadlines.append(min((call.deadline for call in running), default=math.inf))
+
+    log_only_to(logging.StreamHandler(Log()))
+    publish_numbers(world.declare(atomic=atomic), range(30))
+    world.background()
+    wait_for(lambda: len(deadlines) == 30)
+    assert set(deadlines) == {math.inf}
+
+
+@pytest.mark.skipif("TEST_PSYCOPG2" in os.environ, reason="psycopg2 offers no wait to use")
 def test_a_batch_that_was_read_ahead_does_not_wait_behind_a_long_handler(world, monkeypatch):
     monkeypatch.setattr(consumer, "MOST_PER_READ", 10)
     monkeypatch.setattr(consumer, "ROUND_TARGET", 60)

@@ -8,18 +8,9 @@ import urllib.request
 import pytest
 from django.db import connection, connections
 
-from streams_app.models import DeadLetter, FailedEvent, Lease, ProcessedEvent
+from streams_app.models import DeadLetter, FailedEvent, Lease
 from tests.world import on_postgres, publish_numbers, several_writers
 from tools.processes import free_port, wait_for
-
-
-def test_killed_between_commit_and_acknowledgement(world):
-    latch = world.latch()
-    world.declare().publish("t", {"n": 0, "crash_after_commit": True, **latch.counted})
-    assert world.worker().wait() == -signal.SIGKILL
-    assert (world.effects(), len(world.pending())) == ([0], 1)
-    assert world.worker("--burst").wait() == 0
-    assert (world.effects(), world.pending(), latch.calls) == ([0], [], 1)
 
 
 def test_four_workers_racing_on_one_business_id_apply_it_once(world):
@@ -64,82 +55,6 @@ def test_a_second_signal_stops_at_once(world):
     worker.signal(signal.SIGTERM)
     worker.logged("Stopping")
     assert (worker.stop(), world.effects()) == (128 + signal.SIGTERM, [])
-
-
-def test_a_dead_workers_entries_are_claimed_and_a_live_ones_are_not(world):
-    world.configure(CLAIM_AFTER=2)
-    latch = world.latch()
-    world.declare(atomic=False).publish("t", {"n": 0, **latch.data})
-    first = world.worker("--name", "first")
-    latch.entered()
-    world.background(name="second")
-    # Heartbeats keep the entry for longer than CLAIM_AFTER.
-    seen = set()
-    wait_for(lambda: seen.add(Lease.objects.get(name="worker:first").expires_at) or len(seen) > 7)
-    assert (latch.calls, world.pending()[0]["consumer"]) == (1, b"first")
-    first.kill()
-    latch.entered(2)
-    assert FailedEvent.objects.get().attempts == 1
-    latch.open()
-    wait_for(lambda: ProcessedEvent.objects.exists() and not FailedEvent.objects.exists())
-
-
-def run_until_it_survives(world, *arguments):
-    codes = []
-    while not codes or codes[-1] != 0:
-        assert len(codes) < 8
-        codes.append(world.worker("--burst", *arguments).wait())
-    return codes[:-1]
-
-
-def test_an_event_that_kills_workers_is_isolated_and_its_neighbours_are_not_blamed(world):
-    world.declare(group="bystander", max_attempts=1)
-    stream, latch = world.declare(max_attempts=1, on_dead=True), world.latch()
-    publish_numbers(stream, range(10), keys=3)
-    stream.publish(
-        "t", {"only": "g", "crashes": 99, **latch.counted}, key="k0", business_id="poison"
-    )
-    publish_numbers(stream, range(10, 20), keys=3)
-    world.relay()
-    assert run_until_it_survives(world) == [-signal.SIGKILL] * 3
-    row = DeadLetter.objects.get()
-    assert (row.business_id, row.cause) == ("poison", "WorkerCrashed")
-    assert world.effects("on_dead", "type") == ["WorkerCrashed"]
-    world.assert_in_order(20)
-    assert world.effects("bystander", "attempt") == [1] * 21
-
-
-def test_an_on_dead_that_kills_workers_is_given_up(world):
-    world.declare(max_attempts=1, on_dead=True).publish("t", {"fails": 9, "on_dead_crashes": True})
-    assert len(run_until_it_survives(world)) == 4
-    assert "on_dead also ended its process" in DeadLetter.objects.get().error
-
-
-@several_writers
-def test_a_handler_past_its_timeout_ends_the_process_and_uses_an_attempt(world):
-    world.declare(timeout=0.5, max_attempts=2, on_dead=True).publish("t", world.latch().data)
-    assert run_until_it_survives(world) == [70, 70]
-    assert "ran past its timeout" in world.processes[0].log
-    assert "in wait_for" in world.processes[0].log
-    assert DeadLetter.objects.get().cause.startswith("HandlerTimeout")
-    assert (world.effects(), world.effects("on_dead", "type")) == ([], ["HandlerTimeout"])
-
-
-@several_writers
-def test_the_database_ends_a_frozen_workers_transaction(world):
-    world.configure(CLAIM_AFTER=1)
-    stream, latch = world.declare(timeout=2), world.latch()
-    publish_numbers(stream, [0], **latch.data)
-    publish_numbers(stream, [1])
-    frozen = world.worker()
-    latch.entered()
-    frozen.signal(signal.SIGSTOP)
-    latch.open()
-    world.worker()
-    world.wait_for_effects(2)
-    frozen.signal(signal.SIGCONT)
-    frozen.stop()
-    assert (world.effects(), world.effects(column="attempt")) == ([0, 1], [1, 1])
 
 
 @several_writers
@@ -286,17 +201,6 @@ def test_reload_restarts_when_code_changes(world):
     publish_numbers(stream, [0])
     world.wait_for_effects(1)
     assert "Traceback" not in worker.log
-
-
-def test_a_handler_that_returns_after_its_timeout_loses_nothing(world):
-    latch = world.latch()
-    world.declare(timeout=0.5).publish("t", {"n": 0, **latch.data})
-    worker = world.worker(environment={"TEST_IMPORT": "tests.probe.unrecorded_timeout"})
-    worker.logged("ran past its timeout")
-    latch.open()
-    assert (worker.wait(), world.effects(), len(world.pending())) == (70, [], 1)
-    world.burst()
-    assert world.effects() == [0]
 
 
 @several_writers

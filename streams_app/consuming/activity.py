@@ -1,11 +1,13 @@
 """What this process's handlers are doing, for the watchdog, the heartbeat and crash isolation."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from streams_app.consuming import chores
 from streams_app.consuming.delivery import Delivery
 from streams_app.declarations import Handler
 from streams_app.models import FailedEvent
@@ -22,6 +24,15 @@ class Running:
         self.deliveries = deliveries
         self.worker = worker
         self.deadline = time.monotonic() + handler.timeout
+
+    def do_chores(self) -> None:
+        """They belong to other events, so a log that stalls is not this handler's timeout."""
+        if chores.owed():
+            self.deadline = math.inf
+            try:
+                chores.catch_up()
+            finally:
+                self.deadline = time.monotonic() + self.handler.timeout
 
 
 class Activity:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from streams_app.consuming import lines, outcomes, receipts
+from streams_app.consuming import chores, lines, outcomes, receipts
 from streams_app.consuming.activity import Activity
 from streams_app.consuming.burial import bury, on_dead_columns
 from streams_app.consuming.delivery import Delivery
@@ -140,6 +140,7 @@ class Applier:
     def bury(
         self, delivery: Delivery, failure: Failure, *, call_on_dead: bool = True, **extra: Any
     ) -> bool:
+        chores.catch_up()  # `on_dead` may take long, or end the process.
         # A rival may have applied the event while this worker was failing, or frozen.
         forced = delivery.row is not None and delivery.row.apply_anyway
         if not forced and receipts.duplicates(self.group, [delivery]):

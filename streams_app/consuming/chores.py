@@ -38,7 +38,10 @@ def do_soon(chore: Chore) -> None:
         chore()
 
 
+def owed() -> bool:
+    return bool(_thread.owed)
+
+
 def catch_up() -> None:
-    owed = _thread.owed
-    while owed:
-        owed.popleft()()
+    while _thread.owed:
+        _thread.owed.popleft()()

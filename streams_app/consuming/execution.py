@@ -11,7 +11,7 @@ from asgiref.sync import async_to_sync
 from django.db import OperationalError, connections, transaction
 
 from streams_app import instrumentation
-from streams_app.consuming import chores, lines, receipts
+from streams_app.consuming import lines, receipts
 from streams_app.consuming.activity import Activity, Running
 from streams_app.consuming.delivery import Delivery
 from streams_app.consuming.failure import Failure
@@ -54,7 +54,6 @@ class ConnectionLost(OperationalError):
 
 
 def call_user_code(running: Running, function: Callable[..., Any], *arguments: Any) -> None:
-    chores.catch_up()  # User code may take long, log, or end the process.
     token = handler_alias.set(running.deliveries[0].group.options.using)
     try:
         result = function(*arguments)
@@ -127,11 +126,12 @@ class Executor:
             with transaction.atomic(using=self.alias):
                 # First in line, because a failing hook raises after the commit.
                 connection.on_commit(lambda: committed.append(None))
-                new = receipts.write(self.group, deliveries, running.handler.timeout)
-                if not new:
+                timeout = running.handler.timeout
+                if not receipts.write(self.group, deliveries, timeout, running.do_chores):
                     if not (row and row.apply_anyway):
                         raise AlreadyApplied
                     sql.restore_lock_wait(self.alias)
+                running.do_chores()
                 session, connection.errors_occurred = connection.connection, False
                 self._call(running)
                 require_committable(connection)
@@ -158,6 +158,7 @@ class Executor:
     def _without_transaction(self, running: Running) -> None:
         deliveries, row = running.deliveries, running.deliveries[0].row
         sql.forget_session_limits(self.alias)
+        running.do_chores()
         try:
             self._call(running)
         except USER_ERRORS as error:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from streams_app import signals
+from streams_app import logs, signals
 from streams_app.consuming import chores
 from streams_app.consuming.delivery import Delivery
 from streams_app.consuming.failure import Failure
@@ -25,7 +25,6 @@ SIGNALS = {
     DEAD: signals.event_dead,
 }
 _LEVELS = {SKIPPED: logging.DEBUG, RETRYING: logging.WARNING, DEAD: logging.ERROR}
-_TEXT_HANDLERS = (logging.StreamHandler, logging.FileHandler)
 
 
 def report(
@@ -40,7 +39,7 @@ def report(
         return
     group = deliveries[0].group
     record = partial(_count_and_log, outcome, deliveries, detail, failure, duration)
-    if _log_only_writes_text():
+    if logs.only_writes_text(logger):
         chores.do_soon(record)
     else:
         record()
@@ -51,17 +50,6 @@ def report(
         for delivery in deliveries:
             event = None if delivery.error else delivery.event()
             signal.send_robust(group.stream.name, event=event, **common)
-
-
-def _log_only_writes_text() -> bool:
-    """Any other log handler, or a filter, might use the database."""
-    source: logging.Logger | None = logger
-    while source is not None:
-        for handler in source.handlers:
-            if type(handler) not in _TEXT_HANDLERS or handler.filters:
-                return False
-        source = source.parent if source.propagate else None
-    return not logger.filters
 
 
 def _count_and_log(

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from django.db import connections
 
 from streams_app import clock
-from streams_app.consuming import chores
 from streams_app.consuming.delivery import Delivery, once_per_scope_hash, scope_hash
-from streams_app.declarations import Group, matches
+from streams_app.declarations import Group, Handler, matches
 from streams_app.storage import sql
 
 
@@ -21,13 +20,15 @@ class Applied(NamedTuple):
     group: str
 
 
-def write(group: Group, deliveries: Sequence[Delivery], idle: float) -> bool:
+def write(
+    group: Group, deliveries: Sequence[Delivery], idle: float, meanwhile: sql.Meanwhile = None
+) -> bool:
     """Return whether every receipt was new. A rival's uncommitted one makes this wait."""
     # One order for all workers, so that overlapping batches cannot deadlock.
     rows = sorted([tuple(delivery.receipt) for delivery in deliveries])
     common = (group.stream.name, group.name, clock.now())
     connection = connections[group.options.using]
-    return sql.insert_processed(connection, rows, common, idle, chores.catch_up)
+    return sql.insert_processed(connection, rows, common, idle, meanwhile)
 
 
 def find(group: Group, deliveries: Sequence[Delivery]) -> dict[Delivery, Applied]:
@@ -58,9 +59,16 @@ def _under_earlier_types(delivery: Delivery, records: dict[int, Applied]) -> App
         if (applied.stream, applied.group) != (group.stream.name, group.name):
             continue
         by_once_per = scope != scope_hash(group, applied.type, value)
-        if scope in scopes or (by_once_per and matches(applied.type, handler.types)):
+        if not by_once_per or scope in _scopes_of_other_handlers(group, handler, value):
+            continue
+        if scope in scopes or matches(applied.type, handler.types):
             return applied
     return None
+
+
+def _scopes_of_other_handlers(group: Group, handler: Handler, value: str) -> set[int]:
+    others = [h for h in group.handlers if h is not handler and h.once_per is not None]
+    return {once_per_scope_hash(group, pattern, value) for h in others for pattern in h.types}
 
 
 def is_duplicate(delivery: Delivery, applied: Applied) -> bool:

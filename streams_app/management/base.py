@@ -1,21 +1,20 @@
-"""What the commands share: short errors, tables, progress and logging."""
+"""What the commands share: short errors, tables and progress."""
 
 import gc
 import getpass
-import logging
 import os
 import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from functools import lru_cache
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.utils import autoreload, timezone
 
+from streams_app import logs
 from streams_app.errors import BrokerError, Refused
 from streams_app.management import arguments
 from streams_app.observability import endpoint
@@ -101,7 +100,7 @@ class ProcessCommand(StreamsCommand):
         """The worker checks for itself, since it can wait for a database that is starting."""
 
     def run_worker(self, settings: WorkerOptions, options: dict[str, Any]) -> None:
-        _log_to_console(options["verbosity"])
+        logs.show_on_console(options["verbosity"])
         # Start-up's objects live as long as the process; spare the collector from scanning them.
         gc.freeze()
         # A read keeps thousands of objects alive for a moment, which is no reason to collect.
@@ -131,28 +130,3 @@ class ProcessCommand(StreamsCommand):
             autoreload.run_with_reloader(run_in_thread)
         finally:
             worker.stop_and_wait()
-
-
-@lru_cache(maxsize=1)
-def _format_second(second: int) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
-
-
-class _ConsoleFormatter(logging.Formatter):
-    """The standard formatter takes several percent of a quick handler's time."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        stamp = f"{_format_second(int(record.created))}.{int(record.msecs):03}"
-        text = super().format(record) if record.exc_info else record.getMessage()
-        return f"{stamp} {record.levelname:<7} {text}"
-
-
-def _log_to_console(verbosity: int) -> None:
-    """Unless the project's LOGGING speaks of this logger, show each outcome."""
-    logger = logging.getLogger("streams_app")
-    if logger.level == logging.NOTSET:
-        logger.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))
-    if not logger.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(_ConsoleFormatter())
-        logger.addHandler(handler)

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
@@ -18,7 +19,14 @@ from streams_app.storage.databases import DATABASE_ERRORS, close_connections
 
 logger = logging.getLogger("streams_app")
 
-RECORD_WITHIN = 3.0
+LONGEST_TRY = 3.0
+
+
+def try_briefly(function: Callable[..., object], *arguments: object) -> None:
+    """The handler may hang while it holds a lock, even the log's, and the process must end."""
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    thread.join(LONGEST_TRY)
 
 
 def _frames(thread: int, running: Running) -> list[tuple[FrameType, int]]:
@@ -44,12 +52,11 @@ def abandon_overdue(activity: Activity) -> int | None:
     handler = running.handler
     error = HandlerTimeout(f"{handler.name} ran past its timeout of {handler.timeout:g} s.")
     failure = Failure.of(error, running.deliveries[0], _frames(thread, running))
-    logger.critical("%s The worker exits. It was here:\n%s", error, failure.traceback)
+    text = "%s The worker exits. It was here:\n%s"
+    try_briefly(logger.critical, text, error, failure.traceback)
     # In a batch or in on_dead the culprit is unclear, and crash isolation will find it.
     if len(running.deliveries) == 1 and running.worker:
-        recorder = threading.Thread(target=_record, args=(activity, running, failure), daemon=True)
-        recorder.start()
-        recorder.join(RECORD_WITHIN)
+        try_briefly(_record, activity, running, failure)
     return thread
 
 

@@ -215,7 +215,7 @@ class Worker:
         for loop in self._loops:
             if loop.ident != hung_thread:
                 loop.join(max(deadline - time.monotonic(), 0))
-        logging.shutdown()
+        watchdog.try_briefly(logging.shutdown)
         os._exit(TIMEOUT_EXIT_CODE)
 
     def _shut_down(self) -> None:

@@ -1,5 +1,6 @@
 """A handler that does what each event's data tells it to, so that any process can run a test."""
 
+import logging
 import os
 import signal
 from functools import partial
@@ -26,7 +27,6 @@ def act(event, group, using):
     data = event.data if isinstance(event.data, dict) else {}
     if data.get("only", group) != group:
         data = {"n": data.get("n")}
-    calls = _count_call(data["calls"]) if "calls" in data else 0
     Effect.objects.using(using).create(
         group=group,
         type=event.type,
@@ -35,6 +35,9 @@ def act(event, group, using):
         attempt=event.attempt,
         pid=os.getpid(),
     )
+    calls = _count_call(data["calls"]) if "calls" in data else 0
+    if data.get("holds_the_log"):
+        logging.getLogger("streams_app").handlers[0].acquire()
     if "until" in data:
         wait_for(Path(data["until"]).exists, "the test to let the handler go", 120)
     if "broken_until" in data and not Path(data["broken_until"]).exists():

@@ -1,5 +1,6 @@
 """All raw SQL. It is used on hot paths, and where the ORM has no way to say the thing."""
 
+from streams_app.storage.sql.direct import Meanwhile
 from streams_app.storage.sql.direct import is_possible as offers_meanwhile
 from streams_app.storage.sql.inbox import (
     has_failed_events,
@@ -33,6 +34,7 @@ from streams_app.storage.sql.transactions import (
 __all__ = [
     "SUPPORTED_VENDORS",
     "DatabaseNow",
+    "Meanwhile",
     "database_now",
     "forget_session_limits",
     "guarded_transaction",
