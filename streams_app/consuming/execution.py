@@ -127,7 +127,7 @@ class Executor:
                 # First in line, because a failing hook raises after the commit.
                 connection.on_commit(lambda: committed.append(None))
                 timeout = running.handler.timeout
-                if not receipts.write(self.group, deliveries, timeout, running.do_chores):
+                if not receipts.write(connection, deliveries, timeout, running.do_chores):
                     if not (row and row.apply_anyway):
                         raise AlreadyApplied
                     sql.restore_lock_wait(self.alias)
@@ -168,7 +168,7 @@ class Executor:
         for tries_left in reversed(range(_RECEIPT_TRIES)):
             try:
                 with sql.guarded_transaction(self.alias):
-                    receipts.write(self.group, deliveries, idle=5)
+                    receipts.write(connections[self.alias], deliveries, idle=5)
                 break
             except DATABASE_ERRORS:
                 if not tries_left:

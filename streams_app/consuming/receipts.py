@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 
 from streams_app import clock
 from streams_app.consuming.delivery import Delivery, once_per_scope_hash, scope_hash
@@ -21,13 +21,16 @@ class Applied(NamedTuple):
 
 
 def write(
-    group: Group, deliveries: Sequence[Delivery], idle: float, meanwhile: sql.Meanwhile = None
+    connection: Connection,
+    deliveries: Sequence[Delivery],
+    idle: float,
+    meanwhile: sql.Meanwhile = None,
 ) -> bool:
     """Return whether every receipt was new. A rival's uncommitted one makes this wait."""
     # One order for all workers, so that overlapping batches cannot deadlock.
-    rows = sorted([tuple(delivery.receipt) for delivery in deliveries])
+    rows: list[Any] = sorted([delivery.receipt for delivery in deliveries])
+    group = deliveries[0].group
     common = (group.stream.name, group.name, clock.now())
-    connection = connections[group.options.using]
     return sql.insert_processed(connection, rows, common, idle, meanwhile)
 
 

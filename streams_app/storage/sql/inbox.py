@@ -14,6 +14,7 @@ from streams_app.storage.sql.statements import (
     NOW,
     execute_hot,
     fetch,
+    fetch_hot,
     insert_rows,
     marks,
     numbers,
@@ -98,19 +99,15 @@ def insert_processed(
 def select_processed(alias: str, business_hashes: Sequence[int]) -> list[Any]:
     connection = connections[alias]
     columns = "business_hash scope_hash data_hash event_id type stream group"
-    return fetch(
-        connection,
-        f"SELECT {quoted(connection.vendor, columns)} FROM {PROCESSED} "
-        f"WHERE business_hash IN ({numbers(business_hashes)})",
-    )
+    sql = f"SELECT {quoted(connection.vendor, columns)} FROM {PROCESSED} "
+    return fetch_hot(connection, f"{sql} WHERE business_hash IN ({numbers(business_hashes)})", ())
 
 
 def has_failed_events(alias: str, stream: str, group: str) -> bool:
     connection = connections[alias]
     column = quoted(connection.vendor, "group")
     sql = f"SELECT 1 FROM {FAILED} WHERE stream = %s AND {column} = %s ORDER BY due_at, id LIMIT 1"
-    ask = direct.execute if direct.is_possible(connection) else fetch
-    return bool(ask(connection, sql, (stream, group)))
+    return bool(fetch_hot(connection, sql, (stream, group)))
 
 
 def select_stored(

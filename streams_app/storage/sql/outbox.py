@@ -15,6 +15,7 @@ from streams_app.storage.sql.statements import (
     NOW,
     execute_hot,
     fetch,
+    fetch_hot,
     insert_rows,
     numbers,
     quoted,
@@ -86,7 +87,7 @@ def select_ready(alias: str, stream: str, limit: int, token: str | None) -> list
     if token is not None:
         sql = f"SELECT * FROM ({sql}) AS ready WHERE {_holds_lease(connection, lock=False)}"
         params.append(token)
-    return fetch(connection, sql, params)
+    return fetch_hot(connection, sql, params)
 
 
 def next_backlog(alias: str, state: int, stream: str | None) -> tuple[int, str, int] | None:

@@ -56,6 +56,10 @@ def execute_hot(
     return execute(connection, sql, params)
 
 
+def fetch_hot(connection: Connection, sql: str, params: Sequence[Any]) -> list[Any]:
+    return (direct.fetch if direct.is_possible(connection) else fetch)(connection, sql, params)
+
+
 def quoted(vendor: str, columns: str) -> str:
     quote = "`" if vendor == "mysql" else '"'
     return ", ".join(f"{quote}{column}{quote}" for column in columns.split())
