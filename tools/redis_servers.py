@@ -56,11 +56,17 @@ class RedisServer(Server):
         except redis.RedisError:
             return False
 
+    def _replication(self) -> dict[str, Any]:
+        try:
+            return self.call("INFO", "replication")
+        except redis.ConnectionError:  # Sentinel drops a server's clients as it changes its role.
+            return self.call("INFO", "replication")
+
     def is_primary(self) -> bool:
-        return bool(self.call("ROLE")[0] == b"master")
+        return bool(self._replication()["role"] == "master")
 
     def is_in_sync(self) -> bool:
-        return bool(self.call("INFO", "replication").get("master_link_status") == "up")
+        return bool(self._replication().get("master_link_status") == "up")
 
     def primaries(self) -> list["RedisServer"]:
         return [self]
