@@ -111,12 +111,9 @@ def write(
         with transaction.atomic(using=alias, savepoint=False):
             sql.insert_outbox(connection, rows)
     else:
-        try:
+        # The change must not commit without its event, even if the caller swallows an error.
+        with transaction.mark_for_rollback_on_error(using=alias):
             sql.insert_outbox(connection, rows)
-        except Exception:
-            # The change must not commit without its event, even if the caller swallows this.
-            connection.needs_rollback |= connection.in_atomic_block
-            raise
     wake_relay_on_commit(connection, stream.name)
 
 

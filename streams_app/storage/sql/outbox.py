@@ -20,9 +20,7 @@ from streams_app.storage.sql.statements import (
     numbers,
     quoted,
 )
-from streams_app.storage.sql.transactions import (
-    take_write_lock,
-)
+from streams_app.storage.sql.transactions import take_write_lock
 
 OUTBOX = OutboxEvent._meta.db_table
 LEASE = Lease._meta.db_table

@@ -9,9 +9,7 @@ from django.db import Error, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 
 from streams_app.models import Lease
-from streams_app.storage.sql.statements import (
-    execute,
-)
+from streams_app.storage.sql.statements import execute
 
 LOCK_WAIT = 1
 """Seconds that a worker waits for a rival's lock before it turns to other events."""
