@@ -21,7 +21,7 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 test: lint
-	@tools/ensure.sh redis postgres chromium
+	@tools/ensure.sh redis postgres chromium pgrep
 	TEST_DATABASE=sqlite $(PYTEST) -m "not once"
 	TEST_DATABASE=postgres $(PYTEST)
 
@@ -30,9 +30,9 @@ test-all: test
 	$(BIN)/python -m tools.matrix
 
 chaos: .venv/ready
-	@tools/ensure.sh redis postgres
+	@tools/ensure.sh redis postgres pgrep
 	$(BIN)/python -m tests.chaos
 
 bench: .venv/ready
-	@tools/ensure.sh redis postgres
+	@tools/ensure.sh redis postgres pgrep
 	$(BIN)/python -m benchmarks

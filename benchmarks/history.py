@@ -1,7 +1,7 @@
 """Fill a database as months of use would."""
 
 from benchmarks.rig import Rig
-from streams_app.hashing import hash64
+from streams_app.core.hashing import hash64
 
 MILLION = 1_000_000
 KEPT = ("streams_app_outboxevent", "streams_app_processedevent")

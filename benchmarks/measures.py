@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks import history
 from benchmarks.rig import ADMIN_APPS, Rig
-from tools.processes import wait_for
+from tools.processes import children_of, wait_for
 
 Figures = Iterator[tuple[str, float]]
 Rigs = Callable[[str], Rig]
@@ -52,7 +52,9 @@ def relaying(rigs: Rigs) -> Figures:
 
 
 def _peak_megabytes(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    """Of the largest process. A supervisor shares nearly all of its own with its child."""
+    statuses = (Path(f"/proc/{one}/status").read_text() for one in [pid, *children_of(pid)])
+    return max(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
 
 
 def _consume(
@@ -147,7 +149,8 @@ def large_tables(rigs: Rigs) -> Figures:
 
 def _cpu_seconds(pid: int) -> float:
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    own = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return own + sum(map(_cpu_seconds, children_of(pid)))
 
 
 def idling(rigs: Rigs) -> Figures:

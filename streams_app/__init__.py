@@ -7,17 +7,17 @@ from streams_app.errors import InvalidEvent, Reject, Retry
 from streams_app.event import Event
 
 if TYPE_CHECKING:
-    from streams_app.publishing.tracking.capture import muted
-    from streams_app.publishing.tracking.queryset import TrackedQuerySet
     from streams_app.stream import Stream
+    from streams_app.tracking.capture import muted
+    from streams_app.tracking.queryset import TrackedQuerySet
 
 __all__ = ["Event", "InvalidEvent", "Reject", "Retry", "Stream", "TrackedQuerySet", "muted"]
 
 # Django imports this package before models may be defined, and these names need models.
 _LAZY = {
     "Stream": "streams_app.stream",
-    "TrackedQuerySet": "streams_app.publishing.tracking.queryset",
-    "muted": "streams_app.publishing.tracking.capture",
+    "TrackedQuerySet": "streams_app.tracking.queryset",
+    "muted": "streams_app.tracking.capture",
 }
 
 

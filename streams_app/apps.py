@@ -12,9 +12,15 @@ class StreamsAppConfig(AppConfig):
     verbose_name = _("Streams")
     default_auto_field = "django.db.models.BigAutoField"
 
+    def import_models(self) -> None:
+        from streams_app.db import orm_caches
+
+        super().import_models()
+        orm_caches.opt_out(self)
+
     def ready(self) -> None:
         from streams_app import checks, conf  # noqa: F401
-        from streams_app.publishing.tracking import hooks
+        from streams_app.tracking import hooks
 
         conf.hide_url_from_error_reports()
         hooks.install_early_trackers()
@@ -28,9 +34,9 @@ class StreamsAppConfig(AppConfig):
 
 def _record_declarations(using: str, **kwargs: Any) -> None:
     """From here on nothing that a new group needs is trimmed, though it has no worker yet."""
-    from streams_app.declarations import registry
+    from streams_app.core.declarations import registry
+    from streams_app.db import aliases, catalog
     from streams_app.models import GroupRecord
-    from streams_app.storage import databases, directory
 
-    if using == databases.home_alias() and databases.has_table(using, GroupRecord):
-        directory.record_declarations(registry.groups(), deploying=True)
+    if using == aliases.home_alias() and aliases.has_table(using, GroupRecord):
+        catalog.record_declarations(registry.groups(), deploying=True)

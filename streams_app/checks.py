@@ -11,15 +11,15 @@ from django.db import connections, router
 from streams_app.broker import Broker, server
 from streams_app.broker.connection import option_problem
 from streams_app.conf import read_settings
-from streams_app.declarations import Group, patterns_overlap, registry
+from streams_app.core.declarations import Group, patterns_overlap, registry
+from streams_app.core.text import suggest
+from streams_app.db.aliases import group_aliases
+from streams_app.db.dialects import DIALECTS
 from streams_app.errors import BrokerError
 from streams_app.models import ProcessedEvent
-from streams_app.publishing.tracking import hooks
-from streams_app.publishing.tracking.queryset import TrackedQuerySet
-from streams_app.publishing.tracking.tracker import Tracker
-from streams_app.storage.databases import group_aliases
-from streams_app.storage.sql import SUPPORTED_VENDORS
-from streams_app.text import suggest
+from streams_app.tracking import hooks
+from streams_app.tracking.queryset import TrackedQuerySet
+from streams_app.tracking.tracker import Tracker
 
 TAG = "streams"
 
@@ -143,7 +143,7 @@ def check_databases(**kwargs: Any) -> list[CheckMessage]:
     for alias in (alias for alias in group_aliases() if alias in settings.DATABASES):
         connection = connections[alias]
         mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
-        if connection.vendor not in SUPPORTED_VENDORS:
+        if connection.vendor not in DIALECTS:
             text = f"Database {alias!r} is not PostgreSQL, MySQL, MariaDB or SQLite."
             messages.append(Error(text, id="streams_app.E009"))
         elif connection.vendor == "sqlite" and mode.upper() not in ("IMMEDIATE", "EXCLUSIVE"):

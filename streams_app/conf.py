@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
-from streams_app.clock import to_seconds
+from streams_app.core.clock import to_seconds
 
 DAY = 86400.0
 

@@ -1,6 +1,6 @@
 from datetime import timedelta
 
-from streams_app.clock import to_seconds
+from streams_app.core.clock import to_seconds
 
 
 class Retry(Exception):
@@ -41,6 +41,10 @@ class WorkerCrashed(Exception):
 
 class MovedByOperator(Exception):
     """An operator made the event a dead letter."""
+
+
+class Superseded(Exception):
+    """Another worker, or an operator, has taken charge of a stored event."""
 
 
 class Refused(Exception):

@@ -10,8 +10,8 @@ from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Model
 
-from streams_app import clock
-from streams_app.declarations import (
+from streams_app.core import clock
+from streams_app.core.declarations import (
     MAX_BATCH,
     MAX_PARTITIONS,
     GroupOptions,
@@ -22,13 +22,13 @@ from streams_app.declarations import (
     require_count,
     require_name,
 )
+from streams_app.db.clock import database_now
 from streams_app.errors import InvalidEvent
 from streams_app.event import Event
-from streams_app.publishing import outbox
-from streams_app.publishing.tracking import hooks
-from streams_app.publishing.tracking.capture import publish_open_captures
-from streams_app.publishing.tracking.tracker import Condition, Tracker
-from streams_app.storage import sql
+from streams_app.outbox import write
+from streams_app.tracking import hooks
+from streams_app.tracking.capture import publish_open_captures
+from streams_app.tracking.tracker import Condition, Tracker
 
 Id = str | int | UUID
 Duration = float | timedelta
@@ -128,24 +128,24 @@ class Stream:
         return self._publish(map(_arguments_of, events), using)
 
     def _publish(self, events: Iterable[tuple[Any, ...]], using: str | None) -> list[Event]:
-        alias = outbox.choose_alias(using)
+        alias = write.choose_alias(using)
         publish_open_captures()
         messages, scheduled, now = [], set(), None
         for event_type, data, business_id, key, delay, at in events:
-            message = outbox.new_message(event_type, data, business_id, key)
+            message = write.new_message(event_type, data, business_id, key)
             if delay is not None or at is not None:
-                now = now or sql.database_now(alias)
-                if due := outbox.due_time(now, delay, at):
+                now = now or database_now(alias)
+                if due := write.due_time(now, delay, at):
                     message = message._replace(time=due)
                     scheduled.add(message.id)
             messages.append(message)
         published = [message.to_event(self.name) for message in messages]
-        outbox.write(alias, self.options, messages, scheduled)
+        write.insert(alias, self.options, messages, scheduled)
         return published
 
     def cancel(self, type: str, business_id: Id, *, using: str | None = None) -> bool:
         """Withdraw a delayed event. Return whether there was one that was not yet due."""
-        return outbox.cancel(outbox.choose_alias(using), self.name, type, business_id)
+        return write.cancel(write.choose_alias(using), self.name, type, business_id)
 
     def track(
         self,

@@ -6,8 +6,8 @@ import pytest
 from django.core.management import call_command
 from django.db import connections
 
-from streams_app.declarations import registry
-from streams_app.publishing.wake import ringer
+from streams_app.core.declarations import registry
+from streams_app.outbox.notify import waker
 from tests.world import World
 from tools.database_servers import DATABASES
 from tools.redis_servers import TOPOLOGIES, RedisServer
@@ -56,7 +56,7 @@ def declarations(request, monkeypatch):
 
 @pytest.fixture
 def world(redis_topology, settings, tmp_path, declarations, transactional_db):
-    ringer.reset()
+    waker.reset()
     with World(redis_topology, settings, tmp_path) as world:
         yield world
 

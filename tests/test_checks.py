@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streams_app import Stream, TrackedQuerySet, conf
-from streams_app.declarations import StreamOptions, patterns_overlap
+from streams_app.core.declarations import StreamOptions, patterns_overlap
 from streams_app.models import DeadLetter
-from streams_app.publishing.tracking import hooks
-from streams_app.publishing.tracking.tracker import Tracker
+from streams_app.tracking import hooks
+from streams_app.tracking.tracker import Tracker
 from tests.probe.models import Item
 
 

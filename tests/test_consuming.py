@@ -84,7 +84,7 @@ def raising(error):
         (lambda event: Owner.objects.create(name="taken"), "IntegrityError"),
         (lambda event: Note.objects.create(owner_id=999), "IntegrityError"),
         (lambda event: sys.exit(3), "SystemExit"),
-        (lambda event: connection.close(), "NotCommitted"),
+        (lambda event: connection.close(), "NotCommitted: The handler called connection.close()"),
         (raising(Reject("no\0\x1b[2J\ud800")), r"Reject: no\x00\x1b[2J\ud800"),
     ],
 )
@@ -158,7 +158,7 @@ def test_an_async_handler_shares_the_transaction(world):
     assert (world.effects(), OutboxEvent.objects.filter(type="follow-up").count()) == ([2], 1)
 
 
-def test_without_atomic_there_is_no_transaction_and_the_receipt_follows_success(world):
+def test_without_atomic_there_is_no_transaction_and_the_dedup_row_follows_success(world):
     stream, seen = Stream("s"), []
 
     @stream.handler("t", group="g", atomic=False, backoff=[0])

@@ -10,7 +10,7 @@ from tools.processes import wait_for
 def test_killed_between_commit_and_acknowledgement(world):
     latch = world.latch()
     world.declare().publish("t", {"n": 0, "crash_after_commit": True, **latch.counted})
-    assert world.worker().wait() == -signal.SIGKILL
+    assert world.worker("--burst").wait() == -signal.SIGKILL
     assert (world.effects(), len(world.pending())) == ([0], 1)
     assert world.worker("--burst").wait() == 0
     assert (world.effects(), world.pending(), latch.calls) == ([0], [], 1)
@@ -65,8 +65,7 @@ def test_an_on_dead_that_kills_workers_is_given_up(world):
     assert "on_dead also ended its process" in DeadLetter.objects.get().error
 
 
-@several_writers
-def test_a_handler_past_its_timeout_ends_the_process_and_uses_an_attempt(world):
+def test_in_a_burst_a_handler_past_its_timeout_ends_the_process_and_uses_an_attempt(world):
     world.declare(timeout=0.5, max_attempts=2, on_dead=True).publish("t", world.latch().data)
     assert run_until_it_survives(world) == [70, 70]
     assert "ran past its timeout" in world.processes[0].log
@@ -77,7 +76,7 @@ def test_a_handler_past_its_timeout_ends_the_process_and_uses_an_attempt(world):
 
 def test_a_handler_that_hangs_inside_the_log_still_ends_the_process(world):
     world.declare(timeout=0.5).publish("t", {"holds_the_log": True, **world.latch().data})
-    assert world.worker().wait() == 70
+    assert world.worker("--burst").wait() == 70
 
 
 @several_writers
@@ -88,11 +87,11 @@ def test_the_database_ends_a_frozen_workers_transaction(world):
     publish_numbers(stream, [1])
     frozen = world.worker()
     latch.entered()
-    frozen.signal(signal.SIGSTOP)
+    frozen.signal_all(signal.SIGSTOP)
     latch.open()
     world.worker()
     world.wait_for_effects(2)
-    frozen.signal(signal.SIGCONT)
+    frozen.signal_all(signal.SIGCONT)
     frozen.stop()
     assert (world.effects(), world.effects(column="attempt")) == ([0, 1], [1, 1])
 
@@ -100,7 +99,7 @@ def test_the_database_ends_a_frozen_workers_transaction(world):
 def test_a_handler_that_returns_after_its_timeout_loses_nothing(world):
     latch = world.latch()
     world.declare(timeout=0.5).publish("t", {"n": 0, **latch.data})
-    worker = world.worker(environment={"TEST_IMPORT": "tests.probe.unrecorded_timeout"})
+    worker = world.worker("--burst", environment={"TEST_IMPORT": "tests.probe.unrecorded_timeout"})
     worker.logged("ran past its timeout")
     latch.open()
     assert (worker.wait(), world.effects(), len(world.pending())) == (70, [], 1)

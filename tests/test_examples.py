@@ -15,7 +15,7 @@ from example_project.flashsale.models import SaleOrder
 from example_project.notices.models import PaymentNotice
 from example_project.shop.checkout import place_order, receive_payment
 from example_project.shop.models import LoyaltyPoints, Order, Shipment
-from streams_app.clock import SECOND
+from streams_app.core.clock import SECOND
 from streams_app.models import DeadLetter, OutboxEvent, ScheduledEvent
 from tests.world import ROOT
 from tools.processes import HOST, program, wait_for
@@ -45,7 +45,9 @@ def test_a_flash_sale_sells_its_stock_exactly_with_a_worker_killed_midway(world)
     with ThreadPoolExecutor(20) as pool:
         answers = Counter(pool.map(lambda n: sale.buy(redis, "phone", f"b{n // 2}"), range(1000)))
     assert answers["bought"] == 100 and len(answers) == 3
-    doomed = world.worker("--stream", key, environment={"TEST_IMPORT": "tests.probe.dying_sale"})
+    doomed = world.worker(
+        "--burst", "--stream", key, environment={"TEST_IMPORT": "tests.probe.dying_sale"}
+    )
     assert doomed.wait() < 0
     assert (SaleOrder.objects.count(), bool(world.pending("sale-orders", key))) == (49, True)
     world.burst("--stream", key)

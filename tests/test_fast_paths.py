@@ -1,18 +1,14 @@
 """What is done for speed on PostgreSQL must not show."""
 
 import logging
-import math
-import os
 from io import StringIO
 
 import pytest
 from django.db import connection
 
 from streams_app import Stream
-from streams_app.consuming import consumer
 from tests.probe.models import Effect
 from tests.world import on_postgres, publish_numbers
-from tools.processes import wait_for
 
 pytestmark = on_postgres
 
@@ -91,37 +87,3 @@ def test_logging_may_use_the_database(world, log_only_to, monkeypatch, part):
     publish_numbers(stream, [20], fails=1)
     world.burst()
     assert world.effects("log", "type") == ["processed"] * 20 + ["dead"]
-
-
-@pytest.mark.parametrize("atomic", [True, False])
-def test_no_handlers_timeout_runs_while_an_outcome_is_logged(world, log_only_to, atomic):
-    deadlines = []
-
-    class Log(StringIO):
-        def write(self, text):
-            running = world.workers[0][0].activity.running.values()
-            deadlines.append(min((call.deadline for call in running), default=math.inf))
-
-    log_only_to(logging.StreamHandler(Log()))
-    publish_numbers(world.declare(atomic=atomic), range(30))
-    world.background()
-    wait_for(lambda: len(deadlines) == 30)
-    assert set(deadlines) == {math.inf}
-
-
-@pytest.mark.skipif("TEST_PSYCOPG2" in os.environ, reason="psycopg2 offers no wait to use")
-def test_a_batch_that_was_read_ahead_does_not_wait_behind_a_long_handler(world, monkeypatch):
-    monkeypatch.setattr(consumer, "MOST_PER_READ", 10)
-    monkeypatch.setattr(consumer, "ROUND_TARGET", 60)
-    stream, latch = world.declare(batch=10), world.latch()
-    publish_numbers(stream, range(15), keys=7)
-    publish_numbers(stream, [15], keys=7, **latch.data)
-    publish_numbers(stream, range(16, 100), keys=7)
-    world.relay()
-    world.background()
-    latch.entered()
-    wait_for(lambda: sum(row["consumer"] == b"(released)" for row in world.pending()) == 10)
-    assert len(world.pending()) == 20
-    latch.open()
-    world.wait_for_effects(100)
-    world.assert_in_order(100)

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streams_app import Stream, codec
-from streams_app.consuming.delivery import Delivery
-from streams_app.declarations import Group, StreamOptions
-from streams_app.entries import Entry
+from streams_app import Stream
+from streams_app.consumer.delivery import Delivery
+from streams_app.core import codec
+from streams_app.core.declarations import Group, StreamOptions
+from streams_app.core.entries import Entry
 from streams_app.models import DeadLetter
 
 NATIVE = ["specversion", "1.0", "id", "e", "type", "t"]
@@ -89,6 +90,6 @@ def test_any_entry_decodes_or_is_refused_and_can_be_stored(named, id_field):
     fields = [part for pair in named.items() for part in pair]
     stream = StreamOptions(name="s", business_id_field=id_field)
     delivery = Delivery(Group(stream=stream, name="g"), Entry(-1, "1-1", fields))
-    assert delivery.error or delivery.order_key == (codec.order_key(stream, fields) or b"1-1")
+    assert delivery.error or delivery.key == (codec.order_key(stream, fields) or b"1-1")
     assert len(delivery.identity) == 32
     assert codec.load_fields(codec.dump_fields(fields)) == fields

@@ -2,9 +2,10 @@ import pytest
 from django.core.management import CommandError
 from django.db.models import F
 
-from streams_app import Stream, clock
+from streams_app import Stream
+from streams_app.core import clock
 from streams_app.models import DeadLetter, FailedEvent, GroupRecord, OutboxEvent, ProcessedEvent
-from streams_app.processes.housekeeping import Housekeeper
+from streams_app.runtime.leader.housekeeping import Housekeeper
 from tests.world import publish_numbers
 from tools.processes import wait_for
 
@@ -83,7 +84,7 @@ def test_unsent_and_scheduled_rows_are_never_pruned(world):
 @pytest.mark.parametrize(
     ("setting", "left"), [({}, {"given"}), ({"KEEP_BUSINESS_IDS": 86400}, set())]
 )
-def test_receipts_and_tombstones_go_when_old_but_dead_letters_stay(world, setting, left):
+def test_old_dedup_rows_and_decided_dead_letters_go_but_open_ones_stay(world, setting, left):
     world.configure(**setting)
     stream = world.declare(max_attempts=1)
     stream.publish("generated", {})
@@ -94,7 +95,7 @@ def test_receipts_and_tombstones_go_when_old_but_dead_letters_stay(world, settin
     world.command("stream_dlq", "discard", "--all", "--type", "discarded")
     ProcessedEvent.objects.update(processed_at=LONG_AGO)
     FailedEvent.objects.update(updated_at=LONG_AGO)
-    # While the outbox could resend an event as old as that, its receipt is needed.
+    # While the outbox could resend an event as old as that, its dedup row is needed.
     OutboxEvent.objects.update(time=LONG_AGO)
     world.burst()
     assert (ProcessedEvent.objects.count(), FailedEvent.objects.count()) == (2, 2)
@@ -104,7 +105,7 @@ def test_receipts_and_tombstones_go_when_old_but_dead_letters_stay(world, settin
     assert FailedEvent.objects.get().type == DeadLetter.objects.get().type == "dead"
 
 
-def test_a_receipt_stays_while_its_entry_is_in_the_stream(world):
+def test_a_dedup_row_stays_while_its_entry_is_in_the_stream(world):
     world.declare(stream={"key_field": "n"})
     world.redis().xadd("s", {"n": 0}, id=f"{LONG_AGO // 1000}-0")
     world.burst()

@@ -3,10 +3,8 @@ import random
 import pytest
 
 from streams_app.broker import Broker, GroupReader
-from streams_app.consuming import hand
 from streams_app.models import DeadLetter, FailedEvent
 from tests.world import publish_numbers, several_writers
-from tools.processes import wait_for
 
 
 @pytest.mark.parametrize("handler", [{}, {"batch": 20}])
@@ -61,7 +59,7 @@ def test_flat_entries_are_ordered_by_their_key_field(world):
     assert world.effects() == [1, 3]
 
 
-def test_a_dead_letter_steps_out_of_line(world):
+def test_a_dead_letter_leaves_its_queue(world):
     stream = world.declare(max_attempts=2)
     publish_numbers(stream, [0], fails=9)
     publish_numbers(stream, [1, 2])
@@ -93,20 +91,6 @@ def test_an_unordered_group_waits_for_nothing(world):
     assert world.effects() == [2, 3]
 
 
-def test_a_hot_key_fills_no_more_than_a_hand_and_is_polled_ever_more_slowly(world, monkeypatch):
-    monkeypatch.setattr(hand, "MOST_ENTRIES", 20)
-    publish_numbers(world.declare(), range(200))
-    world.relay()
-    (entry_id,) = world.strand()
-    worker = world.background(relay=False)
-    consumer = worker._loops[0].step.__self__
-    wait_for(lambda: consumer._stall_wait >= 0.2)
-    assert len(world.pending()) == 21
-    world.redis().xclaim("s", "g", "gone", 0, [entry_id], idle=10**6, justid=True)
-    world.wait_for_effects(200)
-    world.assert_in_order(200)
-
-
 @several_writers
 def test_what_waits_behind_a_long_handler_goes_to_other_workers(world):
     stream, latch = world.declare(), world.latch()
@@ -121,7 +105,7 @@ def test_what_waits_behind_a_long_handler_goes_to_other_workers(world):
     assert 50 not in world.effects()
 
 
-def test_a_line_whose_worker_died_before_promoting_is_picked_up(world):
+def test_a_queue_whose_worker_died_before_promoting_is_picked_up(world):
     stream = world.declare(backoff=[3600])
     publish_numbers(stream, [0], fails=1)
     publish_numbers(stream, [1, 2])
@@ -139,5 +123,5 @@ def test_a_heartbeat_never_takes_an_entry_back(world):
     with Broker() as broker:
         reader = GroupReader(broker, stream.options, "g", "old-owner")
         reader.keep_alive(-1, ids)
-        assert (reader.release(-1, ids), reader.survey(-1, ids).not_mine) == (0, set(ids))
+        assert reader.release(-1, ids) == 0
     assert world.pending()[0]["consumer"] == b"new-owner"

@@ -12,10 +12,10 @@ from django.utils import timezone
 
 from streams_app import InvalidEvent, Stream
 from streams_app.broker import Broker
-from streams_app.broker.doorbell import Doorbell
+from streams_app.broker.notifier import Notifier
+from streams_app.db.clock import database_now
 from streams_app.models import OutboxEvent, ScheduledEvent
-from streams_app.publishing import wake
-from streams_app.storage import sql
+from streams_app.outbox import notify
 from tests.world import in_thread, publish_numbers, several_writers
 from tools.processes import wait_for
 
@@ -123,26 +123,26 @@ def test_apublish_and_publish_many_keep_order(world):
 
 def test_the_relay_is_woken_once_per_transaction_and_only_after_commit(world):
     stream = Stream("s")
-    doorbell = Doorbell(transaction.get_connection().settings_dict["NAME"])
+    notifier = Notifier(transaction.get_connection().settings_dict["NAME"])
     with Broker() as broker:
-        doorbell.keep_alive(broker)
+        notifier.keep_alive(broker)
         with transaction.atomic():
             with suppress(RuntimeError), transaction.atomic():
                 stream.publish("t", {})
                 raise RuntimeError
             stream.publish("t", {})
             Stream("s2").publish("t", {})
-            assert doorbell.listen(broker, 0) == (set(), set())
-        assert doorbell.listen(broker, 0) == ({"s", "s2"}, set())
-    assert world.redis(doorbell.key).xlen(doorbell.key) == 2  # One entry came with the key.
+            assert notifier.listen(broker, 0) == (set(), set())
+        assert notifier.listen(broker, 0) == ({"s", "s2"}, set())
+    assert world.redis(notifier.key).xlen(notifier.key) == 2  # One entry came with the key.
 
 
-def test_a_busy_producer_rings_once_for_many_commits_and_all_are_sent(world, monkeypatch):
-    for module in ("wake", "relay"):
-        monkeypatch.setattr(f"streams_app.publishing.{module}.QUIET_FOR", 2)
-    monkeypatch.setattr(wake, "BUSY_WITHIN", 60)
-    monkeypatch.setattr("streams_app.publishing.relay.POLL_EVERY", 3600)
-    stream, key = world.declare(), Doorbell(transaction.get_connection().settings_dict["NAME"]).key
+def test_a_busy_producer_notifies_once_for_many_commits_and_all_are_sent(world, monkeypatch):
+    for module in ("notify", "relay"):
+        monkeypatch.setattr(f"streams_app.outbox.{module}.QUIET_FOR", 2)
+    monkeypatch.setattr(notify, "BUSY_WITHIN", 60)
+    monkeypatch.setattr("streams_app.outbox.relay.POLL_EVERY", 3600)
+    stream, key = world.declare(), Notifier(transaction.get_connection().settings_dict["NAME"]).key
     world.background()
     wait_for(lambda: world.redis(key).exists(key))
     for n in range(20):
@@ -158,8 +158,8 @@ def test_a_missing_relay_is_logged_once(world, caplog):
 
 
 def test_a_frozen_redis_is_tried_once_and_fails_no_commit(world, own_redis, caplog, monkeypatch):
-    tries, ring = [], Doorbell.ring
-    monkeypatch.setattr(Doorbell, "ring", lambda *args: (tries.append(1), ring(*args))[1])
+    tries, send = [], Notifier.notify
+    monkeypatch.setattr(Notifier, "notify", lambda *args: (tries.append(1), send(*args))[1])
     own_redis.call("CLIENT", "PAUSE", 60_000)
     for _ in range(20):
         Stream("s").publish("t", {})
@@ -171,7 +171,7 @@ def test_a_connection_closed_while_idle_does_not_pause_wake_ups(world, own_redis
     Stream("other").publish("t", {})
     own_redis.call("CLIENT", "KILL", "TYPE", "normal")
     Stream("s").publish("t", {})
-    assert not wake.ringer.failing
+    assert not notify.waker.failing
 
 
 def test_a_test_suite_leaves_redis_alone_by_default(world, own_redis):
@@ -197,7 +197,7 @@ def test_a_delayed_event_waits_and_then_arrives(world):
 
 def wait_until_due():
     wait_for(
-        lambda: not ScheduledEvent.objects.filter(position__gte=sql.database_now("default") - 2000)
+        lambda: not ScheduledEvent.objects.filter(position__gte=database_now("default") - 2000)
     )
 
 

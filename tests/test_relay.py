@@ -9,9 +9,9 @@ from django.db import transaction
 
 from streams_app import Stream
 from streams_app.models import Lease, OutboxEvent
-from streams_app.publishing import ready
-from streams_app.publishing.lane import LeaseLost
-from streams_app.publishing.relay import Relay
+from streams_app.outbox import ready
+from streams_app.outbox.cursor import LeaseLost
+from streams_app.outbox.relay import Relay
 from tests.world import in_thread, publish_numbers, several_writers
 from tools.processes import wait_for
 
@@ -105,7 +105,7 @@ def test_a_deposed_relay_can_neither_read_nor_mark_rows(world):
     Lease.objects.update(token="a newer relay")
     assert ready.next_batch("default", "s", relay.lease.token) == ([], False)
     with pytest.raises(LeaseLost):
-        relay.senders["s"].lanes[-1].append(rows)
+        relay.senders["s"].cursors[-1].append(rows)
     assert OutboxEvent.objects.filter(state=UNSENT).count() == 1
 
 

@@ -14,12 +14,14 @@ from django.core.management import call_command
 from django.db import connection, connections
 
 from streams_app.broker import Broker, StreamKey
-from streams_app.declarations import registry
+from streams_app.core.declarations import registry
 from streams_app.models import FailedEvent, GroupRecord, StreamRecord
-from streams_app.processes.worker import Worker, WorkerOptions
+from streams_app.runtime.in_process import InProcess
+from streams_app.runtime.options import WorkerOptions
+from streams_app.runtime.signals import StopRequest
 from tests.probe import script
 from tests.probe.models import Effect
-from tools.processes import wait_for
+from tools.processes import children_of, wait_for
 
 ROOT = Path(__file__).parent.parent
 DATABASE = os.environ.get("TEST_DATABASE", "postgres")
@@ -47,6 +49,13 @@ class Process:
     def signal(self, number):
         self.popen.send_signal(number)
 
+    def signal_all(self, number):
+        """As Ctrl-C, systemd or a paused container does."""
+        os.killpg(self.popen.pid, number)
+
+    def children(self):
+        return children_of(self.popen.pid)
+
     def wait(self):
         return self.popen.wait(90)
 
@@ -56,7 +65,7 @@ class Process:
 
     def kill(self):
         if self.popen.poll() is None:
-            os.killpg(self.popen.pid, signal.SIGKILL)
+            self.signal_all(signal.SIGKILL)
         self.wait()
 
 
@@ -103,7 +112,7 @@ class World:
         for process in self.processes:
             process.kill()
         for worker, _ in self.workers:
-            worker.stop.set()
+            worker.stop.received = True
         for _, thread in self.workers:
             thread.join()
 
@@ -144,11 +153,11 @@ class World:
 
     def background(self, **options):
         """A worker in threads of this process."""
-        worker = Worker(WorkerOptions(**{"groups": registry.groups(), **options}))
+        worker = InProcess(WorkerOptions(**{"groups": registry.groups(), **options}), StopRequest())
         thread = threading.Thread(target=worker.run)
         self.workers.append((worker, thread))
         thread.start()
-        wait_for(lambda: worker._loops and all(loop.ident for loop in worker._loops), "a worker")
+        wait_for(lambda: worker.worker.started, "a worker")
         return worker
 
     def spawn(self, *arguments, environment=None, **settings):

@@ -32,6 +32,11 @@ def program(name: str) -> str:
     return os.path.abspath(found)
 
 
+def children_of(pid: int) -> list[int]:
+    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True)
+    return [int(child) for child in found.stdout.split()]
+
+
 def free_port() -> int:
     """From below the ephemeral range, so that no client takes it while its server restarts."""
     while True:

@@ -13,8 +13,8 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.utils import timezone
 
+from streams_app.core.text import mask, printable, shorten
 from streams_app.operations import payloads
-from streams_app.text import mask, printable, shorten
 
 PAGE_TIMEOUT = 2.0
 """Seconds that a page waits for Redis."""

@@ -12,11 +12,11 @@ from django.utils.translation import gettext_lazy
 
 from streams_app.admin import tables
 from streams_app.admin.base import actor, show_payload, show_time
+from streams_app.core.text import mask, printable, shorten
 from streams_app.errors import Refused
 from streams_app.models import FailedEvent
 from streams_app.operations import dead_letters, payloads, waiting
 from streams_app.operations.dead_letters import Rows
-from streams_app.text import mask, printable, shorten
 
 MOST_CAUSES = 200
 

@@ -11,13 +11,13 @@ from django.utils.translation import gettext as _
 from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, actor
 from streams_app.broker import Broker
 from streams_app.conf import get_settings
+from streams_app.db import counters
+from streams_app.db.aliases import home_alias
 from streams_app.errors import Refused
 from streams_app.operations import groups, health, status
-from streams_app.storage import tallies
-from streams_app.storage.databases import home_alias
 
 CHART_HEIGHT = 24
-_NOTHING = [0] * tallies.HOUR
+_NOTHING = [0] * counters.HOUR
 
 
 def _chart(good: list[int], bad: list[int]) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class OverviewAdmin(StreamsAdmin):
     def _overview_view(self, request: HttpRequest) -> HttpResponse:
         with Broker(PAGE_TIMEOUT) as broker:
             now = status.collect(broker)
-        hour = tallies.last_hour()
+        hour = counters.last_hour()
         problems = health.problems(now, health.Thresholds(age=get_settings().alert_age))
         rows = {
             f"{g.stream}/{g.name}": self._group_row(request, g, hour, problems) for g in now.groups

@@ -15,12 +15,12 @@ from django.utils.translation import gettext_lazy
 from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, actor, show_payload
 from streams_app.broker import Broker
 from streams_app.broker.groups import RELEASED
+from streams_app.core.text import printable, shorten
+from streams_app.db import catalog
 from streams_app.errors import BrokerError, Refused
 from streams_app.operations import health, payloads, pending
 from streams_app.operations.pending import Address, Pending
 from streams_app.operations.status import all_streams
-from streams_app.storage import directory
-from streams_app.text import printable, shorten
 
 _ADDRESS = re.compile(r"(\S+) (-?\d{1,3}) (\d{1,19}-\d{1,19}) (.*)", re.DOTALL)
 
@@ -82,7 +82,7 @@ class PendingEntryAdmin(StreamsAdmin):
             except BrokerError as error:
                 context["redis_error"] = str(error)
             else:
-                workers = directory.live_workers()
+                workers = catalog.live_workers()
                 context["rows"] = [self._row(entry, workers) for entry in entries]
                 context["first_url"] = after and self.url("pendingentry", **filters)
                 if more:
@@ -116,7 +116,7 @@ class PendingEntryAdmin(StreamsAdmin):
         self.message_user(request, text % {"entry": address.entry_id}, messages.SUCCESS)
 
     def _show(self, request: HttpRequest, entry: Pending) -> HttpResponse:
-        row, address = self._row(entry, directory.live_workers()), entry.address
+        row, address = self._row(entry, catalog.live_workers()), entry.address
         labels = {"release": _("Release to live workers"), "bury": _("Move to dead letters")}
         warning = _(
             "Its worker is alive and may be running it. Neither action stops a running handler."

@@ -11,10 +11,10 @@ from django.utils.translation import gettext_lazy
 
 from streams_app.admin import tables
 from streams_app.admin.base import show_payload, show_time
+from streams_app.core.text import printable, shorten
 from streams_app.models import OperatorAction, OutboxEvent, ProcessedEvent
 from streams_app.operations import waiting
 from streams_app.operations.dead_letters import Rows
-from streams_app.text import printable, shorten
 
 
 class OutboxAdmin(tables.TableAdmin):

@@ -16,14 +16,14 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from streams_app import clock
 from streams_app.admin.base import StreamsAdmin, actor, show_business_id
+from streams_app.core import clock
+from streams_app.core.text import printable, shorten
+from streams_app.db import catalog
+from streams_app.db.aliases import candidate_aliases, home_alias, outbox_aliases
 from streams_app.errors import Refused
 from streams_app.operations.dead_letters import Rows, about
 from streams_app.operations.status import all_streams
-from streams_app.storage import directory
-from streams_app.storage.databases import candidate_aliases, home_alias, outbox_aliases
-from streams_app.text import printable, shorten
 
 MOST_COUNTED = 10_000
 
@@ -78,7 +78,7 @@ class GroupFilter(ValueFilter):
     title, parameter_name = gettext_lazy("group"), "group"
 
     def values(self, rows: Rows) -> Iterable[str]:
-        return directory.group_records().exclude(registered_at=None).values_list("name", flat=True)
+        return catalog.group_records().exclude(registered_at=None).values_list("name", flat=True)
 
 
 class TypeFilter(ValueFilter):

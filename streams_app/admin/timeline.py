@@ -8,9 +8,9 @@ from django.utils.translation import gettext as _
 
 from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, show_business_id, show_time
 from streams_app.broker import Broker
+from streams_app.core.text import printable, shorten
 from streams_app.models import FailedEvent, OutboxEvent
 from streams_app.operations.timeline import MOST_EVENTS, Outcome, Story, Timeline
-from streams_app.text import printable, shorten
 
 _PAGE_FOR_STATE: dict[str, str] = {
     FailedEvent.State.DEAD: "deadletter",

@@ -18,8 +18,8 @@ from redis.connection import parse_url
 from redis.retry import Retry
 
 from streams_app.conf import get_settings
+from streams_app.core.outages import describe
 from streams_app.errors import BrokerError, BrokerLoginFailed, BrokerUnavailable, GroupMissing
-from streams_app.outages import describe
 
 LONGEST_BLOCK = 1.0
 _ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
@@ -166,14 +166,14 @@ class Broker:
         except _ERRORS as error:
             raise self._failed(error) from error
 
-    def run(self, script: str, key: str, *arguments: Any) -> Any:
+    def run(self, script: str, keys: Sequence[str], *arguments: Any) -> Any:
         source, digest = _script(script)
         try:
-            return self.call(key, "EVALSHA", digest, 1, key, *arguments)
+            return self.call(keys[0], "EVALSHA", digest, len(keys), *keys, *arguments)
         except BrokerError as error:
             if not isinstance(error.__cause__, exceptions.NoScriptError):
                 raise
-        return self.call(key, "EVAL", source, 1, key, *arguments)
+        return self.call(keys[0], "EVAL", source, len(keys), *keys, *arguments)
 
     def reaches_cluster(self) -> bool:
         try:

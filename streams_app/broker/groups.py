@@ -1,32 +1,35 @@
 """One consumer's view of a group, across the stream's partitions."""
 
+import json
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from streams_app.broker.connection import Broker
-from streams_app.broker.streams import FIRST_ID, StreamKey, block_milliseconds
-from streams_app.codec import flat_key_fields
-from streams_app.declarations import StreamOptions
-from streams_app.entries import Entry
+from streams_app.broker.streams import FIRST_ID, PendingInfo, StreamKey, block_milliseconds, to_text
+from streams_app.core.chunks import MIB
+from streams_app.core.codec import LONGEST_ORDER_KEY, NATIVE_KEY_FIELDS, flat_key_fields
+from streams_app.core.declarations import StreamOptions
+from streams_app.core.entries import Entry
 from streams_app.errors import BrokerError, GroupMissing
 
 RELEASED = "(released)"
-"""The consumer that holds handed-back entries until a worker takes them."""
+"""The consumer that holds released entries until a worker takes them."""
+BYTES_PER_READ = 8 * MIB
+PER_BLOCKING_READ = 8
+"""A script cannot block, so this read is bounded by the size limit of an event."""
+_PAGE = 1000
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What stands in the way of the entries that a consumer holds on one key."""
+class Summary(NamedTuple):
+    """A group's PEL on one partition."""
 
-    not_mine: set[str]
-    # For each order key, the earliest entry that is pending outside the consumer's hand.
-    blockers: dict[bytes, str]
-    # From this ID on, blockers are unknown: an entry was deleted, or the list is too long.
-    horizon: str | None
-    first_id: str | None
+    pending: int
+    own: int
+    first_pending: str
+    last_pending: str
+    first_in_stream: str
 
 
 class GroupReader:
@@ -37,7 +40,6 @@ class GroupReader:
         self.consumer = consumer
         self.keys: dict[int, StreamKey] = {}
         self._turns: deque[StreamKey] = deque()
-        self._busy_keys = 1
 
     def _key(self, partition: int) -> StreamKey:
         return self.keys.get(partition) or StreamKey(self.broker, self.stream.name, partition)
@@ -47,10 +49,9 @@ class GroupReader:
             if partition not in self.keys:
                 self.keys[partition] = self._key(partition)
                 self._turns.append(self.keys[partition])
-                self._busy_keys = len(self.keys)
 
     def create_missing(self) -> list[str]:
-        """Create the group where it is missing, at the start, and name those keys."""
+        """Create the group where it is missing, at the start, and name those Redis keys."""
         created = []
         for key in self.keys.values():
             # A full Redis refuses XGROUP CREATE even for a group that exists, so look first.
@@ -64,60 +65,92 @@ class GroupReader:
                     raise
         return created
 
-    def read(self, count: int, wait: float) -> list[Entry]:
-        """Read about `count` new entries, waiting up to `wait` seconds for the first."""
-        if not self.broker.settings.cluster or len(self.keys) == 1:
-            return self._read(list(self.keys.values()), count, wait)
-        if wait:
-            self.broker.start_peeking([key.name for key in self.keys.values()])
-        entries = self._read_in_turn(count)
-        if not entries and wait:
-            self.broker.wait_for_peek(wait)
-            entries = self._read_in_turn(count)
-        return entries
+    # New entries
 
-    def _read_in_turn(self, count: int) -> list[Entry]:
-        for _ in self.keys:
-            self._turns.rotate()
-            if entries := self._read([self._turns[0]], count, 0):
-                return entries
+    def read(self, count: int) -> list[Entry]:
+        """Up to `count` entries and about `BYTES_PER_READ`, without waiting."""
+        keys = list(self._turns)
+        # One script cannot span Cluster slots.
+        for some in [[key] for key in keys] if self.broker.settings.cluster else [keys]:
+            arguments = (self.group, self.consumer, count, BYTES_PER_READ)
+            pages = self.broker.run("read", [key.name for key in some], *arguments)
+            self._turns.rotate(-(pages[-1][0] if pages else len(some)))
+            if pages:
+                return [
+                    Entry(some[place - 1].partition, entry_id.decode(), fields)
+                    for place, entries in pages
+                    for entry_id, fields in entries
+                ]
         return []
 
-    def _read(self, keys: Sequence[StreamKey], count: int, wait: float) -> list[Entry]:
-        per_key = -(-count // min(self._busy_keys, len(keys)))
-        command: list[Any] = ["XREADGROUP", "GROUP", self.group, self.consumer, "COUNT", per_key]
-        if wait:
-            command += ["BLOCK", block_milliseconds(wait)]
-        partitions = {key.name.encode(): key.partition for key in keys}
-        reply = self.broker.call(keys[0].name, *command, "STREAMS", *partitions, *">" * len(keys))
-        self._busy_keys = len(reply or keys)
+    def wait(self, count: int, seconds: float) -> list[Entry]:
+        """Block until an entry comes. Return the first few, unless they are on a Cluster."""
+        partitions = {key.name.encode(): key.partition for key in self.keys.values()}
+        if self.broker.settings.cluster and len(partitions) > 1:
+            self.broker.start_peeking([key.name for key in self.keys.values()])
+            if entries := self.read(count):
+                return entries
+            self.broker.wait_for_peek(seconds)
+            return []
+        each = min(count, max(PER_BLOCKING_READ // len(partitions), 1))
+        command: list[Any] = ["XREADGROUP", "GROUP", self.group, self.consumer, "COUNT", each]
+        command += ["BLOCK", block_milliseconds(seconds), "STREAMS", *partitions]
+        reply = self.broker.call(self._turns[0].name, *command, *">" * len(partitions))
         return [
             Entry(partitions[name], entry_id.decode(), fields)
             for name, entries in reply or ()
             for entry_id, fields in entries
         ]
 
-    def claim(self, partition: int, idle: float, count: int) -> list[tuple[Entry, int]]:
+    def claim(
+        self, partition: int, idle: float, count: int, through: str = "+"
+    ) -> list[tuple[Entry, int]]:
         """Take idle entries, oldest first, each with its delivery count.
 
         A deleted entry comes with no fields and is left as it is, because XCLAIM would drop it.
         """
-        key = self._key(partition)
-        reply = key.run("claim", self.group, self.consumer, int(idle * 1000), count)
+        limits = (int(idle * 1000), through, count, BYTES_PER_READ)
+        reply = self._key(partition).run("claim", self.group, self.consumer, *limits)
         return [(Entry(partition, id_.decode(), fields), times) for id_, fields, times in reply]
 
-    def survey(self, partition: int, ids: Sequence[str]) -> Survey:
-        """`ids` must be in order."""
-        names = flat_key_fields(self.stream)
-        not_mine, blockers, horizon, first = self._key(partition).run(
-            "survey", self.group, self.consumer, " ".join(ids), *names
-        )
-        return Survey(
-            {entry_id.decode() for entry_id in not_mine},
-            {key: entry_id.decode() for key, entry_id in blockers},
-            horizon and horizon.decode(),
-            first and first.decode(),
-        )
+    # The PEL
+
+    def summary(self, partition: int) -> Summary:
+        pending, own, *ids = self._key(partition).run("summary", self.group, self.consumer)
+        return Summary(pending, own, *[(entry_id or b"").decode() for entry_id in ids])
+
+    def owners(self, partition: int, start: str, end: str, count: int) -> list[tuple[str, str]]:
+        """One page of the PEL, as entry IDs and their consumers."""
+        rows = self._key(partition).call("XPENDING", self.group, start, end, count)
+        return [(row[0].decode(), to_text(row[1])) for row in rows]
+
+    def order_keys(self, partition: int, ids: Sequence[str]) -> dict[str, bytes | None]:
+        """None for an entry that was deleted."""
+        names = (json.dumps(NATIVE_KEY_FIELDS), json.dumps(flat_key_fields(self.stream)))
+        keys: list[bytes | None] = []
+        while left := ids[len(keys) :]:
+            arguments = (" ".join(left), BYTES_PER_READ, LONGEST_ORDER_KEY, *names)
+            keys += self._key(partition).run("order_keys", *arguments)
+        return dict(zip(ids, keys, strict=True))
+
+    def pending_pages(self, partition: int) -> Iterator[list[PendingInfo]]:
+        key, start = self._key(partition), "-"
+        while page := key.pending(self.group, start, _PAGE // 2, most_bytes=BYTES_PER_READ):
+            yield page
+            start = f"({page[-1].entry.id}"
+
+    def still_pending(self, partition: int, ids: Sequence[str]) -> set[str]:
+        return set(map(to_text, self._key(partition).run("still_pending", self.group, *ids)))
+
+    def consumers(self, partition: int) -> list[str]:
+        """Those that have entries pending."""
+        try:
+            holders = self._key(partition).call("XPENDING", self.group)[3]
+        except GroupMissing:
+            return []
+        return [to_text(name) for name, _ in holders or ()]
+
+    # Entries in flight
 
     def acknowledge(self, partition: int, ids: Sequence[str]) -> None:
         self._key(partition).call("XACK", self.group, *ids)
@@ -134,11 +167,10 @@ class GroupReader:
         except GroupMissing:
             return 0
 
-    def release_all(self, *, started: bool) -> None:
-        for partition, key in self.keys.items():
-            start = "-"
-            with suppress(GroupMissing):
-                while own := key.call("XPENDING", self.group, start, "+", 1000, self.consumer):
-                    ids = [row[0].decode() for row in own]
-                    self.release(partition, ids, started=started)
-                    start = f"({ids[-1]}"
+    def release_all(self, partition: int, *, started: bool) -> None:
+        key, start = self._key(partition), "-"
+        with suppress(GroupMissing):
+            while own := key.call("XPENDING", self.group, start, "+", _PAGE, self.consumer):
+                ids = [row[0].decode() for row in own]
+                self.release(partition, ids, started=started)
+                start = f"({ids[-1]}"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from streams_app.broker.connection import LONGEST_BLOCK, Broker
-from streams_app.codec import Message, wire_time
 from streams_app.conf import get_settings
-from streams_app.entries import Entry, id_order, to_entry_id, to_position
-from streams_app.hashing import UNPARTITIONED
+from streams_app.core.codec import FIELD_NAMES, Message
+from streams_app.core.entries import Entry, id_order, to_entry_id, to_position
+from streams_app.core.hashing import UNPARTITIONED
 
 FIRST_ID = "0-0"
 
@@ -97,18 +97,17 @@ class StreamKey:
         return self.broker.call(self.name, *command.split(), self.name, *arguments)
 
     def run(self, script: str, *arguments: Any) -> Any:
-        return self.broker.run(script, self.name, *arguments)
+        return self.broker.run(script, [self.name], *arguments)
 
     def append(
         self, messages: Sequence[Message], anchors: Sequence[Anchor], after: int
     ) -> int | None:
         """Return the first of the consecutive new positions, or None if an anchor is gone."""
-        values: list[str] = []
-        for event_id, type_, key, business_id, time, data, previous, traceparent in messages:
-            values += (event_id, type_, key, wire_time(time), business_id, data)
-            values += (previous, traceparent)
+        source, values = self.broker.settings.source, list[str]()
+        for message in messages:
+            values += message.to_values(source)
         # As one argument, because redis-py spends longer on each than Redis does.
-        arguments = (*id_order(to_entry_id(after)), self.broker.settings.source, json.dumps(values))
+        arguments = (*id_order(to_entry_id(after)), json.dumps(FIELD_NAMES), json.dumps(values))
         first = self.run("append", *arguments, *_anchor_arguments(anchors))
         return None if first is None else to_position(first.decode())
 
@@ -151,10 +150,17 @@ class StreamKey:
         return total
 
     def pending(
-        self, group: str, start: str, count: int, idle: float = 0, consumer: str = ""
+        self,
+        group: str,
+        start: str,
+        count: int,
+        idle: float = 0,
+        consumer: str = "",
+        *,
+        most_bytes: int = 0,
     ) -> list[PendingInfo]:
         """A deleted entry comes with no fields."""
-        reply = self.run("pending", group, int(idle * 1000), start, count, consumer)
+        reply = self.run("pending", group, int(idle * 1000), start, count, consumer, most_bytes)
         return [
             PendingInfo(
                 Entry(self.partition, entry_id.decode(), fields), to_text(owner), ms / 1000, times

@@ -34,6 +34,13 @@ def seconds(text: str) -> float:
     return float(found[1]) * _UNITS[found[2][0].lower()]
 
 
+def megabytes(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?(?:([mg])i?b?)?", text.strip().lower())
+    if not found or (size := int(float(found[1]) * (1024 if found[2] == "g" else 1))) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a size such as 512 (megabytes), 512M or 2G")
+    return size
+
+
 def _moment(text: str, time_of_day: time) -> datetime:
     text = text.strip()
     try:

@@ -61,7 +61,7 @@ class Lease(models.Model):
 
 
 class Tally(models.Model):
-    """How often something happened in one minute. Rows may repeat; readers add them up."""
+    """A counter: how often something happened in a minute. Readers add up repeated rows."""
 
     id = models.BigAutoField(primary_key=True)
     minute = models.BigIntegerField(db_index=True)

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.db import models
 
-from streams_app import clock
+from streams_app.core import clock
 
 if TYPE_CHECKING:
     Field = models.Field[Any, Any]

@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from streams_app.codec import load_fields
-from streams_app.entries import Entry
+from streams_app.core.codec import load_fields
+from streams_app.core.entries import Entry
 from streams_app.models.fields import InstantField
 
 
@@ -80,17 +80,19 @@ class FailedEvent(models.Model):
     updated_at = InstantField(_("last change"))
 
     state = models.CharField(_("state"), max_length=9, choices=State)
-    # Rows of one group and key share a line and run in ID order. `line` is `home_line` while the
-    # row holds its place, and NULL once it has stepped out.
+    # Rows of one group and key form a key queue, and run in ID order. `home_line` names the queue.
+    # `line` is the same while the row holds its place, and NULL once it has left.
     home_line = models.BigIntegerField()
     line = models.BigIntegerField(null=True)
     # NULL while behind another row. While claimed, this is when the claim expires.
     due_at = InstantField(_("next attempt"), null=True)
+    # The consumer that has claimed the row or, with no `run`, that holds the entry it copies.
     owner = models.CharField(max_length=120, blank=True)
     run = models.CharField(max_length=7, choices=Run, blank=True)
-    # Raised by every change of hands, so that a stale worker's writes match nothing.
+    # Raised by every claim and decision, so that a stale worker's writes match nothing.
     version = models.IntegerField(default=0)
     attempts = models.IntegerField(_("attempts"), default=0)
+    # Above 0, the event is a suspect and runs in a process of its own.
     crashes = models.IntegerField(default=0)
     apply_anyway = models.BooleanField(default=False)
     first_dead_at = InstantField(null=True)

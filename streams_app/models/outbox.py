@@ -4,9 +4,9 @@ from typing import ClassVar
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from streams_app import clock
-from streams_app.codec import Message
-from streams_app.entries import position_instant, to_entry_id
+from streams_app.core import clock
+from streams_app.core.codec import Message
+from streams_app.core.entries import position_instant, to_entry_id
 from streams_app.models.fields import InstantField
 
 
@@ -106,15 +106,15 @@ class ScheduledEvent(OutboxEvent):
 
 
 class Lane(models.Model):
-    """This outbox's progress on one Redis key."""
+    """A partition cursor: this outbox's progress on one Redis key."""
 
     id = models.BigAutoField(primary_key=True)
     stream = models.CharField(max_length=120)
     partition = models.SmallIntegerField()
-    # Every known group has acknowledged this outbox's entries up to and including this position.
+    # Acked through: every known group has acknowledged this outbox's entries up to here.
     mark = models.BigIntegerField(default=0)
     # The partition count under which the key was last written, and so the one now in force
-    # for the lane with the highest `generation`.
+    # for the cursor with the highest `generation`.
     partitions = models.SmallIntegerField()
     generation = models.IntegerField(default=0)
     has_displaced = models.BooleanField(default=False)

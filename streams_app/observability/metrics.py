@@ -1,19 +1,29 @@
 """Prometheus metrics. Needs the `prometheus` extra."""
 
-from collections.abc import Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from prometheus_client import REGISTRY, Counter, Histogram
+from django.dispatch import Signal
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    REGISTRY,
+    Counter,
+    Histogram,
+    Metric,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from streams_app import signals
 from streams_app.broker import Broker
-from streams_app.consuming.outcomes import PROCESSED, SIGNALS
-from streams_app.declarations import registry
+from streams_app.consumer.report import SIGNALS
+from streams_app.core.declarations import registry
+from streams_app.db.connections import close_connections
+from streams_app.db.errors import DATABASE_ERRORS
+from streams_app.observability.totals import Totals
 from streams_app.operations import status
-from streams_app.storage.databases import DATABASE_ERRORS, close_connections
 
 _GROUP_GAUGES = {
     "backlog": ("backlog", "Entries that the group has not read"),
@@ -39,9 +49,6 @@ def _gauge(name: str, text: str, labels: list[str], samples: list[Any]) -> Gauge
 
 class StatusCollector(Collector):
     """The figures of `stream_status`, read at each scrape. Every process reports the same."""
-
-    def describe(self) -> list[GaugeMetricFamily]:
-        return []  # Otherwise registering would run `collect`.
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         try:
@@ -71,38 +78,56 @@ class StatusCollector(Collector):
         yield _gauge("workers", "Live workers", labels, workers)
 
 
-@cache
-def install() -> None:
-    """Add this process's counters and the status gauges to the default registry."""
-    events = Counter("streams_events", "Outcomes", ["stream", "group", "outcome"])
-    seconds = Histogram("streams_handler_seconds", "Time to apply an event", ["stream", "group"])
-    sent = Counter("streams_sent", "Events sent to Redis", ["stream"])
-    losses = Counter("streams_losses", "Times that Redis was found to have lost data", ["stream"])
-    resent = Counter("streams_resent", "Events queued for resending", ["stream"])
-    # A series that starts at 1 shows no increase, so the first loss would raise no alert.
-    for name in registry.streams:
-        losses.labels(name)
-    for declared in registry.groups():
-        for outcome in SIGNALS:
-            events.labels(declared.stream.name, declared.name, outcome)
+class Metrics:
+    """This process's counters. They are in the default registry, beside the project's own."""
 
-    def count_outcome(
-        outcome: str, sender: str, group: str, duration: float, **kwargs: Any
+    def __init__(self) -> None:
+        self.children = Totals()
+        by_group = ["stream", "group"]
+        self._events = Counter("streams_events", "Outcomes", [*by_group, "outcome"])
+        self._seconds = Histogram("streams_handler_seconds", "Time to apply an event", by_group)
+        self._sent = Counter("streams_sent", "Events sent to Redis", ["stream"])
+        self._losses = Counter("streams_losses", "Times that Redis had lost data", ["stream"])
+        self._resent = Counter("streams_resent", "Events queued for resending", ["stream"])
+        # A series that starts at 1 shows no increase, so the first loss would raise no alert.
+        for name in registry.streams:
+            self._losses.labels(name)
+        for group in registry.groups():
+            for kind in SIGNALS:
+                self._events.labels(group.stream.name, group.name, kind)
+        self._receivers: dict[Signal, Callable[..., None]] = {
+            **{signal: partial(self._count_outcome, kind) for kind, signal in SIGNALS.items()},
+            signals.events_sent: partial(self._count_sent),
+            signals.loss_detected: partial(self._count_loss),
+        }
+        for signal, receiver in self._receivers.items():
+            signal.connect(receiver, weak=False)
+
+    def close(self) -> None:
+        for signal, receiver in self._receivers.items():
+            signal.disconnect(receiver)
+        for metric in (self._events, self._seconds, self._sent, self._losses, self._resent):
+            REGISTRY.unregister(metric)
+
+    def _count_outcome(
+        self, kind: str, sender: str, group: str, duration: float | None, **kwargs: Any
     ) -> None:
-        events.labels(sender, group, outcome).inc()
-        if outcome == PROCESSED:
-            seconds.labels(sender, group).observe(duration)
+        self._events.labels(sender, group, kind).inc()
+        if duration is not None:
+            self._seconds.labels(sender, group).observe(duration)
 
-    def count_sent(sender: str, count: int, **kwargs: Any) -> None:
-        sent.labels(sender).inc(count)
+    def _count_sent(self, sender: str, count: int, **kwargs: Any) -> None:
+        self._sent.labels(sender).inc(count)
 
-    def count_loss(sender: str, count: int, **kwargs: Any) -> None:
-        losses.labels(sender).inc()
-        resent.labels(sender).inc(count)
+    def _count_loss(self, sender: str, count: int, **kwargs: Any) -> None:
+        self._losses.labels(sender).inc()
+        self._resent.labels(sender).inc(count)
 
-    for outcome, signal in SIGNALS.items():
-        receiver = partial(count_outcome, outcome)
-        signal.connect(receiver, weak=False, dispatch_uid="streams_app.metrics")
-    signals.events_sent.connect(count_sent, weak=False)
-    signals.loss_detected.connect(count_loss, weak=False)
-    REGISTRY.register(StatusCollector())
+    def read(self) -> list[Metric]:
+        """What a child sends to its supervisor."""
+        return list(REGISTRY.collect())
+
+    def render(self) -> tuple[str, bytes]:
+        """The content type and the body of a scrape."""
+        own = generate_latest(self.children or REGISTRY)
+        return CONTENT_TYPE_LATEST, own + generate_latest(StatusCollector())

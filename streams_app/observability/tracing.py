@@ -1,21 +1,21 @@
 """OpenTelemetry: the publisher's trace continues in the handler. Active once a provider is set."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from streams_app import instrumentation
+from streams_app.core import middleware
+from streams_app.core.text import printable, scrub, shorten
 from streams_app.event import Event
-from streams_app.text import printable, scrub, shorten
 
 _propagator = TraceContextTextMapPropagator()
 
 
 def install() -> None:
-    instrumentation.current_traceparent = _current_traceparent
-    instrumentation.handler_span = _handler_span
+    middleware.current_traceparent = _current_traceparent
+    middleware.around_handlers.insert(0, _trace_handler)
 
 
 def _current_traceparent() -> str:
@@ -26,12 +26,12 @@ def _current_traceparent() -> str:
     return carrier.get("traceparent", "")
 
 
-def _handler_span(
-    group: str, events: Sequence[Event], traceparents: Sequence[str]
-) -> AbstractContextManager[object]:
+def _trace_handler(run: middleware.HandlerRun, call_next: Callable[[], None]) -> None:
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-        return instrumentation.no_span(group, events, traceparents)
-    return _span(group, events, traceparents)
+        call_next()
+    else:
+        with _span(*run):
+            call_next()
 
 
 @contextmanager

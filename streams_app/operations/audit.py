@@ -1,9 +1,9 @@
 from collections.abc import Sequence
 
-from streams_app import clock
+from streams_app.core import clock
+from streams_app.core.text import printable, shorten
+from streams_app.db.aliases import home_alias
 from streams_app.models import OperatorAction
-from streams_app.storage.databases import home_alias
-from streams_app.text import printable, shorten
 
 _NAMED_ROWS = 100
 

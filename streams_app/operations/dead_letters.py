@@ -6,16 +6,16 @@ from typing import Any
 from django.db.models import Count, Exists, F, Max, Min, OuterRef, Q, QuerySet
 from django.utils.translation import gettext as _
 
-from streams_app import clock, codec
-from streams_app.consuming import lines
-from streams_app.consuming.delivery import Delivery
-from streams_app.declarations import Group, registry
-from streams_app.errors import Refused
-from streams_app.hashing import hash64
+from streams_app.consumer import key_queue
+from streams_app.consumer.delivery import Delivery
+from streams_app.core import clock, codec
+from streams_app.core.declarations import Group, registry
+from streams_app.core.hashing import hash64
+from streams_app.db.clock import DatabaseNow
+from streams_app.errors import Refused, Superseded
 from streams_app.models import FailedEvent, ProcessedEvent
 from streams_app.operations import payloads
 from streams_app.operations.audit import Action
-from streams_app.storage.sql import DatabaseNow
 
 State = FailedEvent.State
 Rows = QuerySet[Any]
@@ -39,7 +39,7 @@ def causes(rows: Rows) -> Rows:
 
 
 def overtaken(rows: Rows) -> Rows:
-    """Those for whose key the group has applied another event since they stepped out of line."""
+    """Those for whose key the group has applied another event since they left their queue."""
     later = ProcessedEvent.objects.using(rows.db).filter(
         key_hash=OuterRef("key_hash"),
         stream=OuterRef("stream"),
@@ -55,8 +55,8 @@ def id_chunks(rows: Rows, size: int = CHUNK) -> Iterator[list[int]]:
     return (ids[start : start + size] for start in range(0, len(ids), size))
 
 
-def _back_in_line(actor: str) -> dict[str, Any]:
-    # All are made due: a worker sends any that is not first in its line to the back.
+def _back_in_queue(actor: str) -> dict[str, Any]:
+    # All are made due: a worker sends any that is not first in its queue to the back.
     return {
         "state": State.WAITING,
         "line": F("home_line"),
@@ -69,10 +69,10 @@ def _back_in_line(actor: str) -> dict[str, Any]:
 
 def _change(rows: Rows, action: Action, values: dict[str, Any], progress: Progress | None) -> int:
     for ids in id_chunks(rows):
-        chunk = lines.rows_on(rows.db).filter(id__in=ids, state=State.DEAD)
+        chunk = key_queue.rows_on(rows.db).filter(id__in=ids, state=State.DEAD)
         held = list(chunk.exclude(line=None).values_list("line", flat=True))
         count = chunk.update(version=F("version") + 1, updated_at=clock.now(), **values)
-        lines.promote(rows.db, held)
+        key_queue.promote(rows.db, held)
         action.done(count, ids)
         if progress:
             progress(action.count)
@@ -81,7 +81,7 @@ def _change(rows: Rows, action: Action, values: dict[str, Any], progress: Progre
 
 def replay(rows: Rows, actor: str, progress: Progress | None = None) -> int:
     action = Action(actor, "replay", f"dead letters on {rows.db}")
-    return _change(rows, action, _back_in_line(action.actor), progress)
+    return _change(rows, action, _back_in_queue(action.actor), progress)
 
 
 def discard(rows: Rows, actor: str, progress: Progress | None = None) -> int:
@@ -101,19 +101,19 @@ def edit_and_replay(row: FailedEvent, text: str, actor: str) -> None:
     entry = payloads.edited_entry(row.stream, row.entry(), text)
     delivery = Delivery(group_of(row), entry)
     action = Action(actor, "edit and replay", f"dead letter on {row._state.db}")
-    values = _back_in_line(action.actor) | lines.describing_columns(delivery)
+    values = _back_in_queue(action.actor) | key_queue.describing_columns(delivery)
     if values["key"] != row.key:
-        values["line"] = values["home_line"] = delivery.line
+        values["line"] = values["home_line"] = delivery.queue
     try:
-        lines.update(
+        key_queue.update(
             row,
             Q(state=State.DEAD),
             edited_fields=codec.dump_fields(entry.fields),
-            history=lines.with_history(row, None, "Edited and replayed", action.actor),
+            history=key_queue.with_history(row, None, "Edited and replayed", action.actor),
             **values,
         )
-    except lines.Superseded:
+    except Superseded:
         raise Refused(_("Someone else has changed this dead letter meanwhile.")) from None
     assert row._state.db is not None
-    lines.promote(row._state.db, [row.line])
+    key_queue.promote(row._state.db, [row.line])
     action.done(1, [row.id])

@@ -8,20 +8,20 @@ from django.db.models import Q
 from django.utils.translation import gettext as _
 
 from streams_app.broker import Broker, StreamKey
-from streams_app.consuming import lines, receipts
-from streams_app.consuming.delivery import Delivery
-from streams_app.consuming.restore import delivery_of, in_first_sent_order
-from streams_app.declarations import Group, registry
-from streams_app.entries import to_position
+from streams_app.consumer import dedup, key_queue
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.restore import delivery_of, in_first_sent_order
+from streams_app.core.declarations import Group, registry
+from streams_app.core.entries import to_position
+from streams_app.core.text import suggest
+from streams_app.db import catalog
+from streams_app.db.aliases import outbox_aliases
+from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import Refused
 from streams_app.models import FailedEvent, OutboxEvent
 from streams_app.operations.audit import Action
 from streams_app.operations.dead_letters import Rows
 from streams_app.operations.status import all_streams
-from streams_app.storage import directory
-from streams_app.storage.databases import outbox_aliases
-from streams_app.storage.sql import guarded_transaction
-from streams_app.text import suggest
 
 State = FailedEvent.State
 
@@ -45,20 +45,20 @@ def declared_group(stream: str, name: str) -> Group:
 
 def set_paused(stream: str, name: str, actor: str, *, paused: bool) -> None:
     group = declared_group(stream, name)
-    if not directory.group_record(stream, name).exists():
-        directory.record_declarations([group])
+    if not catalog.group_record(stream, name).exists():
+        catalog.record_declarations([group])
     Action(actor, "pause" if paused else "resume", f"group {group}")
-    directory.group_record(stream, name).update(paused=paused)
+    catalog.group_record(stream, name).update(paused=paused)
 
 
 def retire(broker: Broker, stream: str, name: str, actor: str, *, force: bool) -> None:
     """Forget a group, so that the stream and the outbox no longer keep anything for it."""
     keys = stream_keys(broker, stream)
     states = [key.inspect() for key in keys]
-    known = directory.known_groups(stream).union(*(state.groups for state in states))
+    known = catalog.known_groups(stream).union(*(state.groups for state in states))
     if name not in known:
         raise Refused(f"Stream {stream!r} has no group {name!r}.{suggest(name, known)}")
-    if workers := directory.live_workers().get((stream, name)):
+    if workers := catalog.live_workers().get((stream, name)):
         raise Refused(f"The group has live workers ({', '.join(workers)}). Stop them first.")
     behind = any(
         state.length
@@ -72,7 +72,7 @@ def retire(broker: Broker, stream: str, name: str, actor: str, *, force: bool) -
     Action(actor, "retire", f"group {stream}/{name}" + (", with a backlog" if behind else ""))
     for key in keys:
         key.destroy_group(name)
-    directory.group_record(stream, name).delete()
+    catalog.group_record(stream, name).delete()
 
 
 @dataclass
@@ -126,29 +126,28 @@ def replay_range(
         counts.not_subscribed += len(deliveries) - len(wanted)
         if not wanted:
             continue
-        applied = receipts.find(group, [d for d in wanted if receipts.has_receipt(d)])
+        dedup.prepare(wanted)
+        applied = dedup.find(wanted)
         # Only the event that was applied is applied again, never its duplicates.
         again = {
             d for d in applied if reapply and d.message and applied[d].event_id == d.message.id
         }
-        stored, occupied = lines.already_stored(wanted)
-        rows = lines.rows_on(group.options.using)
+        stored, _occupied = key_queue.find(wanted)
+        rows = key_queue.rows_on(group.options.using)
         tombstones = rows.filter(identity__in=[d.identity for d in again], state=State.RESOLVED)
         stored -= set(tombstones.values_list("identity", flat=True))
         todo = [d for d in wanted if d.identity not in stored and (d in again or d not in applied)]
         counts.queued += len(todo)
         counts.already_handled += len(wanted) - len(todo)
-        if action is not None:
-            _queue(todo, again, occupied, tombstones)
+        if action is not None and todo:
+            _queue(todo, again, tombstones)
             action.done(len(todo))
         progress(counts.queued)
     return counts
 
 
-def _queue(
-    todo: list[Delivery], again: set[Delivery], occupied: set[int], tombstones: Rows
-) -> None:
+def _queue(todo: list[Delivery], again: set[Delivery], tombstones: Rows) -> None:
     """A tombstone makes way for a new row, which takes its place in order with the others."""
     with guarded_transaction(tombstones.db):
         tombstones._raw_delete(tombstones.db)  # type: ignore[attr-defined]
-        lines.enqueue(todo, occupied, apply_anyway=again)
+        key_queue.append(todo, apply_anyway=again)

@@ -5,12 +5,12 @@ from typing import Any
 
 from django.utils.translation import gettext as _
 
-from streams_app import codec
-from streams_app.codec import Message
-from streams_app.declarations import registry
-from streams_app.entries import Entry, Fields
+from streams_app.core import codec
+from streams_app.core.codec import Message
+from streams_app.core.declarations import registry
+from streams_app.core.entries import Entry, Fields
+from streams_app.core.text import MASK, mask
 from streams_app.errors import InvalidEvent, Refused
-from streams_app.text import MASK, mask
 
 
 def read(stream: str, entry: Entry) -> Message | None:

@@ -1,7 +1,6 @@
 """The pending entries of every stream and group."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -11,15 +10,15 @@ from django.utils.translation import gettext as _
 
 from streams_app.broker import Broker, GroupReader, StreamKey
 from streams_app.broker.streams import PendingInfo
-from streams_app.codec import Message
-from streams_app.consuming import lines
-from streams_app.consuming.delivery import Delivery
-from streams_app.declarations import registry
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.ordering import PendingAhead
+from streams_app.core.codec import Message
+from streams_app.core.declarations import registry
 from streams_app.errors import GroupMissing, Refused
 from streams_app.operations import payloads
 from streams_app.operations.audit import Action
 from streams_app.operations.status import all_streams
-from streams_app.operations.waiting import bury_by_hand
+from streams_app.operations.waiting import make_dead_letter
 
 
 class Address(NamedTuple):
@@ -113,13 +112,11 @@ def move_to_dead_letters(broker: Broker, address: Address, actor: str) -> None:
     if group is None:
         raise Refused(_("This group belongs to another service, which keeps its own dead letters."))
     reader, delivery = _reader(broker, pending), Delivery(group, pending.info.entry)
-    if group.options.strict:
-        survey = reader.survey(address.partition, [address.entry_id])
-        if survey.horizon or delivery.order_key in survey.blockers:
-            raise Refused(_("An earlier entry for this key is pending. Deal with that one first."))
+    order, _head = PendingAhead(reader).order(address.partition, [delivery], 1)
+    if group.options.strict and order.blocker:
+        raise Refused(_("An earlier entry for this key is pending. Deal with that one first."))
     action = Action(actor, "move to dead letters", f"pending entry {address}")
-    with suppress(lines.Superseded):
-        bury_by_hand(delivery, action.actor)
+    make_dead_letter(delivery, action.actor)
     action.done(1)
     # Under ATOMIC_REQUESTS the dead letter is not safe until the request commits.
     acknowledge = partial(reader.acknowledge, address.partition, [address.entry_id])

@@ -5,18 +5,18 @@ from datetime import datetime
 
 from django.db.models import Count, Min, Q
 
-from streams_app import clock
 from streams_app.broker import Broker, GroupState, KeyState, StreamKey, server
 from streams_app.conf import get_settings
-from streams_app.declarations import registry
-from streams_app.entries import id_instant, id_order, position_at
+from streams_app.core import clock
+from streams_app.core.declarations import registry
+from streams_app.core.entries import id_instant, id_order, position_at
+from streams_app.core.hashing import partition_numbers
+from streams_app.db import catalog
+from streams_app.db.aliases import home_alias, outbox_aliases
+from streams_app.db.clock import DatabaseNow
+from streams_app.db.leases import RELAY, live_leases
 from streams_app.errors import BrokerError, BrokerUnavailable
-from streams_app.hashing import partition_numbers
 from streams_app.models import FailedEvent, Lane, OutboxEvent
-from streams_app.storage import directory
-from streams_app.storage.databases import home_alias, outbox_aliases
-from streams_app.storage.leases import RELAY, live_leases
-from streams_app.storage.sql import DatabaseNow
 
 COUNTED_EXACTLY = 20_000
 
@@ -92,7 +92,7 @@ def _age(instant: int | datetime) -> float:
 
 def all_streams() -> dict[str, list[int]]:
     """Every declared or recorded stream, by name, with the partitions it has ever had."""
-    streams = directory.partitions_by_stream()
+    streams = catalog.partitions_by_stream()
     for name, options in registry.streams.items():
         streams[name] = sorted({*streams.get(name, ()), *partition_numbers(options.partitions)})
     return dict(sorted(streams.items()))
@@ -107,7 +107,7 @@ def collect(broker: Broker) -> Status:
     for alias in outbox_aliases():
         _add_outbox(status, alias)
         _add_failed_events(status, alias)
-    keep = dict(directory.stream_records().values_list("name", "keep"))
+    keep = dict(catalog.stream_records().values_list("name", "keep"))
     try:
         server.ping(broker)
         for name, partitions in streams.items():
@@ -123,9 +123,9 @@ def collect(broker: Broker) -> Status:
 def _add_groups(status: Status) -> None:
     for group in registry.groups():
         status.stream(group.stream.name).group(group.name)
-    for stream, name, paused in directory.group_records().values_list("stream", "name", "paused"):
+    for stream, name, paused in catalog.group_records().values_list("stream", "name", "paused"):
         status.stream(stream).group(name).paused = paused
-    for (stream, name), workers in directory.live_workers().items():
+    for (stream, name), workers in catalog.live_workers().items():
         status.stream(stream).group(name).workers = sorted(workers)
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from streams_app.broker import StreamKey
-from streams_app.entries import Entry, id_order
+from streams_app.core.entries import Entry, id_order
 
 PAGE = 200
 POLL_EVERY = 0.2

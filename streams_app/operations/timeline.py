@@ -5,17 +5,17 @@ from datetime import datetime
 
 from django.utils.translation import gettext as _
 
-from streams_app import clock
 from streams_app.broker import Broker, KeyState, StreamKey
-from streams_app.consuming import receipts
-from streams_app.consuming.restore import delivery_of
-from streams_app.declarations import matches, registry
-from streams_app.entries import to_position
+from streams_app.consumer import dedup
+from streams_app.consumer.restore import delivery_of
+from streams_app.core import clock
+from streams_app.core.declarations import matches, registry
+from streams_app.core.entries import to_position
+from streams_app.db import catalog
+from streams_app.db.aliases import outbox_aliases
 from streams_app.errors import BrokerError
 from streams_app.models import FailedEvent, GroupRecord, OutboxEvent, ProcessedEvent
 from streams_app.operations.dead_letters import about
-from streams_app.storage import directory
-from streams_app.storage.databases import outbox_aliases
 
 MOST_EVENTS = 100
 _MOST_OUTCOMES = 2000
@@ -46,7 +46,7 @@ class Timeline:
         self.redis_error = ""
         self._broker = broker
         self._states: dict[tuple[str, int], KeyState] = {}
-        self._receipts: set[tuple[int, int]] = set()
+        self._applied: set[tuple[int, int]] = set()
         self._stories: dict[tuple[str, str], Story] = {}
         aliases = outbox_aliases()
         for alias in aliases:
@@ -60,7 +60,7 @@ class Timeline:
             self._stories.values(), key=lambda s: (s.time, s.outbox.id if s.outbox else 0)
         )
         self.stories, self.cut = stories[-MOST_EVENTS:], len(stories) > MOST_EVENTS
-        groups = list(directory.group_records())
+        groups = list(catalog.group_records())
         for story in self.stories:
             for record in groups:
                 if (
@@ -85,10 +85,10 @@ class Timeline:
         found = [story.outbox for story in self._stories.values() if story.outbox]
         processed = ProcessedEvent.objects.using(alias).order_by("-id")
         direct = list(processed.filter(about(term))[:_MOST_OUTCOMES])
-        # A receipt under `once_per` carries that value in place of the business ID.
+        # A dedup row under `once_per` carries that value in place of the business ID.
         related = processed.filter(key_hash__in={row.key_hash for row in found})[:_MOST_OUTCOMES]
         others = list(related)
-        self._receipts |= {(row.business_hash, row.scope_hash) for row in [*direct, *others]}
+        self._applied |= {(row.business_hash, row.scope_hash) for row in [*direct, *others]}
         for row in [*direct, *(r for r in others if (r.stream, r.event_id) in self._stories)]:
             text = (
                 _("processed")
@@ -117,7 +117,8 @@ class Timeline:
             return Outcome("skipped", _("older than the group"))
         if group:
             delivery = delivery_of(group, row)
-            if receipts.has_receipt(delivery) and delivery.receipt[:2] in self._receipts:
+            dedup.prepare([delivery])
+            if delivery.dedup_row and delivery.dedup_row[:2] in self._applied:
                 return Outcome("duplicate", _("skipped as a duplicate"))
         state = self._key_state(row)
         if state is None:

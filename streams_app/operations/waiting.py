@@ -1,23 +1,24 @@
 """Hurry or cancel retrying and scheduled events."""
 
-from contextlib import suppress
 from typing import Any
 
-from streams_app.consuming import lines
-from streams_app.consuming.activity import Activity
-from streams_app.consuming.applier import Applier
-from streams_app.consuming.delivery import Delivery
-from streams_app.consuming.failure import Failure
+from streams_app.consumer import dedup, key_queue
+from streams_app.consumer.completer import Completer
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.failure import Failure
+from streams_app.consumer.outcome import Kind, dead
+from streams_app.consumer.source import Source
+from streams_app.consumer.user_code import Caller
+from streams_app.db.clock import DatabaseNow
 from streams_app.errors import MovedByOperator
 from streams_app.models import FailedEvent, OutboxEvent
 from streams_app.operations.audit import Action
 from streams_app.operations.dead_letters import Rows, group_of, id_chunks
-from streams_app.publishing import outbox
-from streams_app.storage.sql import DatabaseNow
+from streams_app.outbox import write
 
 
 def _unclaimed(alias: str, ids: list[int]) -> Rows:
-    waiting = lines.rows_on(alias).filter(state=FailedEvent.State.WAITING)
+    waiting = key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING)
     return waiting.filter(id__in=ids, run=FailedEvent.Run.NONE)
 
 
@@ -29,13 +30,15 @@ def retry_now(rows: Rows, actor: str) -> int:
     return action.count
 
 
-def bury_by_hand(delivery: Delivery, actor: str) -> None:
-    """Raises `Superseded` if a worker has stored or claimed the event meanwhile."""
+def make_dead_letter(delivery: Delivery, actor: str) -> bool:
+    """False if a worker has stored, claimed or applied the event meanwhile."""
     row = delivery.row
     delivery.attempt = row.attempts if row else 0
     failure = Failure.of(MovedByOperator(f"Moved here by {actor}."), delivery)
     earlier: dict[str, Any] = {"traceback": row.traceback} if row else {}
-    Applier(delivery.group, Activity(), actor).bury(delivery, failure, **earlier)
+    dedup.prepare([delivery])
+    completer = Completer(Caller(delivery.group.options.using), actor)
+    return completer.complete(dead(delivery, failure, **earlier), Source()).kind is Kind.DEAD
 
 
 def cancel_retries(rows: Rows, actor: str) -> int:
@@ -44,10 +47,9 @@ def cancel_retries(rows: Rows, actor: str) -> int:
     for ids in id_chunks(rows):
         moved = []
         for row in _unclaimed(rows.db, ids).order_by("id"):
-            with suppress(lines.Superseded):
-                bury_by_hand(Delivery.from_row(group_of(row), row), action.actor)
-                lines.promote(rows.db, [row.line])
+            if make_dead_letter(Delivery.from_row(group_of(row), row), action.actor):
                 moved.append(row.id)
+            key_queue.promote(rows.db, [row.line])
         action.done(len(moved), moved)
     return action.count
 
@@ -64,6 +66,6 @@ def send_scheduled_now(rows: Rows, actor: str) -> int:
 def cancel_scheduled(rows: Rows, actor: str) -> int:
     action = Action(actor, "cancel", f"scheduled events on {rows.db}")
     for ids in id_chunks(rows):
-        cancelled = outbox.withdraw(OutboxEvent.objects.using(rows.db).filter(id__in=ids))
+        cancelled = write.withdraw(OutboxEvent.objects.using(rows.db).filter(id__in=ids))
         action.done(len(cancelled), cancelled)
     return action.count

@@ -1,13 +1,13 @@
 import json
 from typing import Any
 
-from streams_app import codec
-from streams_app.declarations import matches, registry
+from streams_app.core import codec
+from streams_app.core.declarations import matches, registry
+from streams_app.core.text import suggest
+from streams_app.db.aliases import outbox_aliases
 from streams_app.event import Event
 from streams_app.models import OutboxEvent
-from streams_app.storage.databases import outbox_aliases
 from streams_app.stream import Id, Stream
-from streams_app.text import suggest
 
 _ANY: Any = object()
 

@@ -1,6 +1,7 @@
 """Stand in for Redis and the passing of time. Everything else is the worker's own code."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -13,22 +14,25 @@ from django.db.models import BigIntegerField, F, Min
 from django.db.models.functions import Cast
 from django.test import TestCase
 
-from streams_app import clock
 from streams_app.conf import get_settings
-from streams_app.consuming import lines, outcomes
-from streams_app.consuming.activity import Activity
-from streams_app.consuming.applier import Applier
-from streams_app.consuming.delivery import Delivery
-from streams_app.consuming.dispatcher import Dispatcher
-from streams_app.consuming.restore import NothingToAcknowledge
-from streams_app.consuming.waiting import WaitingRunner
-from streams_app.declarations import Group, registry
-from streams_app.entries import Entry, position_at, to_entry_id
+from streams_app.consumer import event_loop, key_queue
+from streams_app.consumer.claims import Claims
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.gate import Gate
+from streams_app.consumer.loop import Loop
+from streams_app.consumer.outcome import Kind
+from streams_app.consumer.pacing import MOST_PER_ROUND
+from streams_app.consumer.report import SIGNALS
+from streams_app.consumer.source import Source
+from streams_app.consumer.user_code import Call, Caller, OwnWrites
+from streams_app.core import clock
+from streams_app.core.declarations import MAX_BATCH, Group, registry
+from streams_app.core.entries import Entry, position_at, to_entry_id
+from streams_app.core.hashing import UNPARTITIONED
+from streams_app.db.clock import database_now
 from streams_app.event import Event
-from streams_app.hashing import UNPARTITIONED
 from streams_app.models import FailedEvent, OutboxEvent
-from streams_app.publishing import ready
-from streams_app.storage import sql
+from streams_app.outbox import ready
 from streams_app.stream import Stream
 from streams_app.testing.assertions import usable_aliases
 
@@ -59,30 +63,21 @@ def _recording() -> Iterator[Drained]:
 
     drained = Drained()
     with ExitStack() as stack:
+        stack.enter_context(event_loop.shared.used_by_this_thread())
         for name, into in vars(drained).items():
             receiver = partial(record, into)
-            outcomes.SIGNALS[name].connect(receiver, weak=False)
-            stack.callback(outcomes.SIGNALS[name].disconnect, receiver)
+            SIGNALS[Kind(name)].connect(receiver, weak=False)
+            stack.callback(SIGNALS[Kind(name)].disconnect, receiver)
         yield drained
 
 
-class _TestApplier(Applier):
-    """A test's transaction never commits, so `on_commit` hooks are run after each event."""
+class _TestCaller(Caller):
+    """A test's transaction never commits, so `on_commit` hooks are run after each call."""
 
-    @contextmanager
-    def _committing(self) -> Iterator[None]:
-        alias = self.group.options.using
-        nested = connections[alias].in_atomic_block
-        with TestCase.captureOnCommitCallbacks(using=alias, execute=nested):
-            yield
-
-    def apply(self, delivery: Delivery) -> bool:
-        with self._committing():
-            return super().apply(delivery)
-
-    def apply_batch(self, batch: Sequence[Delivery]) -> bool:
-        with self._committing():
-            return super().apply_batch(batch)
+    def call(self, call: Call, function: Callable[[], None], writes: OwnWrites | None) -> None:
+        nested = connections[self.alias].in_atomic_block
+        with TestCase.captureOnCommitCallbacks(using=self.alias, execute=nested):
+            super().call(call, function, writes)
 
 
 class _Drain:
@@ -91,8 +86,8 @@ class _Drain:
         self.retries = retries
         self.aliases = usable_aliases()
 
-    def _applier(self, group: Group) -> Applier:
-        return _TestApplier(group, Activity(), "test")
+    def _loop(self, group: Group) -> Loop:
+        return Loop(group, "test", Gate(threading.Event()), _TestCaller(group.options.using))
 
     def deliver(self, stream: str, contents: Sequence[list[bytes]]) -> None:
         now = position_at(clock.now())
@@ -101,8 +96,9 @@ class _Drain:
         ]
         for group in registry.groups():
             for _ in range(self.copies if group.stream.name == stream else 0):
-                deliveries = [Delivery(group, entry) for entry in entries]
-                Dispatcher(self._applier(group)).dispatch(deliveries, NothingToAcknowledge())
+                for start in range(0, len(entries), MAX_BATCH):
+                    deliveries = [Delivery(group, e) for e in entries[start : start + MAX_BATCH]]
+                    self._loop(group).run_round(Source(deliveries))
 
     def _send(self) -> bool:
         sent = False
@@ -121,10 +117,10 @@ class _Drain:
         return sent
 
     def _waiting(self, alias: str) -> Any:
-        return lines.rows_on(alias).filter(state=FailedEvent.State.WAITING).exclude(due_at=None)
+        return key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING).exclude(due_at=None)
 
     def _retry(self) -> bool:
-        ran = 0
+        ran = False
         for group in registry.groups():
             if group.options.using in self.aliases:
                 if self.retries:
@@ -132,8 +128,10 @@ class _Drain:
                         stream=group.stream.name, group=group.name
                     )
                     own.update(due_at=0)
-                ran += WaitingRunner(self._applier(group)).run_due(budget=0.05)[0]
-        return bool(ran)
+                claims = Claims(group, "test", lambda partition, ids: set())
+                claims.size.count = MOST_PER_ROUND
+                ran |= self._loop(group).run_round(claims) or claims.next_due <= 0
+        return ran
 
     def _scheduled(self, alias: str) -> Any:
         return OutboxEvent.objects.using(alias).filter(state=OutboxEvent.State.SCHEDULED)
@@ -144,7 +142,7 @@ class _Drain:
             times = [self._scheduled(alias).aggregate(first=Min("position"))["first"]]
             retry = self._waiting(alias).aggregate(first=Min("due_at"))["first"]
             times.append(retry and clock.to_instant(retry))
-            waits += [max(due - sql.database_now(alias), 1) for due in times if due is not None]
+            waits += [max(due - database_now(alias), 1) for due in times if due is not None]
         return min(waits, default=None)
 
     def _let_pass(self, microseconds: int) -> None:

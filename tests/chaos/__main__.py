@@ -6,7 +6,7 @@ from functools import partial
 
 from tests.chaos.run import run
 
-SHORT = {"events": 20_000, "fault_count": 26}
+SHORT = {"events": 20_000, "fault_count": 30}
 SABOTAGED = {"events": 6000, "fault_count": 0}
 LOSSES = ["SIGSTOP a worker", "flush Redis", "make handlers fail", "flush Redis", "roll Redis back"]
 # Each run's options, and the violation that it must show.

@@ -1,11 +1,12 @@
 """Each fault does its damage, lets the system suffer for a while, and mends only the cause."""
 
+import os
 import signal
 from contextlib import suppress
 
 import redis
 
-from tools.processes import HOST, wait_for
+from tools.processes import HOST, children_of, wait_for
 from tools.redis_servers import RedisCluster, RedisSentinel, RedisServer
 
 
@@ -25,11 +26,34 @@ def _kill(role):
 def _freeze(role):
     def freeze(system, rng):
         process = _some_process(system, rng, role)
-        process.send_signal(signal.SIGSTOP)
+        os.killpg(process.pid, signal.SIGSTOP)
         system.run_for(rng.uniform(1, 6))  # On both sides of CLAIM_AFTER.
-        process.send_signal(signal.SIGCONT)
+        os.killpg(process.pid, signal.SIGCONT)
 
     return freeze
+
+
+def _some_child(system, rng):
+    """A worker process under its supervisor."""
+
+    def children():
+        system.supervise()
+        return children_of(_some_process(system, rng, "worker").pid)
+
+    return wait_for(children, "a supervisor to start a child")[0]
+
+
+def kill_child(system, rng):
+    with suppress(ProcessLookupError):
+        os.kill(_some_child(system, rng), signal.SIGKILL)
+
+
+def freeze_child(system, rng):
+    child = _some_child(system, rng)
+    with suppress(ProcessLookupError):
+        os.kill(child, signal.SIGSTOP)
+        system.run_for(rng.uniform(1, 6))
+        os.kill(child, signal.SIGCONT)
 
 
 def _some_primary(system, rng):
@@ -124,6 +148,8 @@ def fail_handlers(system, rng):
 FAULTS = {
     **{f"SIGKILL a {role}": _kill(role) for role in ("worker", "relay", "producer")},
     **{f"SIGSTOP a {role}": _freeze(role) for role in ("worker", "relay", "producer")},
+    "SIGKILL a child": kill_child,
+    "SIGSTOP a child": freeze_child,
     "flush Redis": flush,
     "roll Redis back": roll_back,
     "fill Redis": fill,

@@ -1,20 +1,21 @@
 """Switch one guarantee off, to show that the checker notices."""
 
-from streams_app.consuming import lines, receipts
-from streams_app.consuming.consumer import Consumer
-from streams_app.publishing.lane import LaneWriter
+from streams_app.consumer import dedup as dedup_rows
+from streams_app.consumer import key_queue
+from streams_app.consumer.ordering import Order, PendingAhead
+from streams_app.outbox.cursor import PartitionCursor
 
 
 def dedup():
-    receipts.write = lambda *args, **kwargs: True
+    dedup_rows.insert = lambda *args, **kwargs: True
 
 
 def ordering():
-    already_stored = lines.already_stored
-    Consumer._runnable = lambda self: self.hand.deliveries()
-    lines.already_stored = lambda deliveries: (already_stored(deliveries)[0], set())
+    find = key_queue.find
+    PendingAhead.order = lambda self, partition, held, enough: (Order(held[:enough], []), "")
+    key_queue.find = lambda deliveries: (find(deliveries)[0], set())
 
 
 def recovery():
-    LaneWriter.anchors = []
-    LaneWriter.inspect = lambda self: self.key.inspect()
+    PartitionCursor.anchors = []
+    PartitionCursor.inspect = lambda self: self.key.inspect()

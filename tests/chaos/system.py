@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import redis
@@ -13,7 +14,7 @@ import redis
 from tests.chaos.checker import GROUPS
 
 ROOT = Path(__file__).parent.parent.parent
-ROLES = {"worker": 3, "relay": 2, "producer": 2}
+ROLES = {"worker": 2, "relay": 2, "producer": 2}
 
 
 class System:
@@ -51,7 +52,8 @@ class System:
 
     def __exit__(self, *error):
         for process in self.processes.values():
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
     def start(self, name):
@@ -62,7 +64,7 @@ class System:
                 "manage.py",
                 "stream_consume",
                 "-v0",
-                *([] if number == 0 else ["--no-relay"]),
+                *[["--processes", "2"], ["--no-relay", "--threads", "2"]][number],
             ],
             "relay": ["manage.py", "stream_relay", "-v0"],
             "producer": [
@@ -79,6 +81,7 @@ class System:
                 env=self.environment,
                 stdout=log,
                 stderr=log,
+                process_group=0,
             )
 
     def supervise(self):
@@ -88,12 +91,7 @@ class System:
                 last_line = (
                     (self.folder / "{}{}.log".format(*name)).read_text().strip().rpartition("\n")[2]
                 )
-                # A worker that was frozen may find its name taken, or its handler overdue.
-                excused = (
-                    process.returncode in (-signal.SIGKILL, 70)
-                    or "took this one's name" in last_line
-                )
-                if not excused:
+                if process.returncode != -signal.SIGKILL:
                     self.surprises.append(f"{name} exited with {process.returncode}: {last_line}")
                 self.start(name)
 

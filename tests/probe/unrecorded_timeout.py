@@ -1,5 +1,5 @@
-"""Importing this makes the watchdog unable to store an event, as when no connection is free."""
+"""Importing this makes the watchdog unable to store an event or stop its handler."""
 
-from streams_app.processes import watchdog
+from streams_app.runtime import watchdog
 
-watchdog._record = lambda *arguments: None
+watchdog._record = watchdog._interrupt = lambda *arguments: None

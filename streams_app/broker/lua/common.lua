@@ -1,4 +1,4 @@
--- Put in front of every script. KEYS[1] is always the only key.
+-- Put in front of every script. Only read.lua has more than one key.
 local key = KEYS[1]
 
 local function to_map(flat)
@@ -13,6 +13,12 @@ local function id_less(a, b)
   local b_ms, b_seq = string.match(b, '(%d+)-(%d+)')
   if a_ms == b_ms then a_ms, b_ms = a_seq, b_seq end
   return #a_ms < #b_ms or (#a_ms == #b_ms and a_ms < b_ms)
+end
+
+local function size_of(fields)
+  local bytes = 0
+  for i = 1, #fields do bytes = bytes + #fields[i] end
+  return bytes
 end
 
 local function fields_of(id)

@@ -1,4 +1,4 @@
--- Hand entries back, looking idle since 1970 so that the next claim takes them.
+-- Release entries, looking idle since 1970 so that the next claim takes them.
 -- ARGV: group, consumer, the consumer for released entries, 1 if they may have started, entry IDs.
 -- Returns the number released.
 local released = 0

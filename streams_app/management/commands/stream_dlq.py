@@ -2,7 +2,10 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from streams_app.declarations import matches
+from streams_app.core.declarations import matches
+from streams_app.core.text import mask, printable, shorten, suggest
+from streams_app.db import catalog
+from streams_app.db.aliases import outbox_aliases
 from streams_app.errors import Refused
 from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand, local_time
@@ -10,9 +13,6 @@ from streams_app.models import DeadLetter
 from streams_app.operations import dead_letters, payloads
 from streams_app.operations.dead_letters import Rows
 from streams_app.operations.status import all_streams
-from streams_app.storage import directory
-from streams_app.storage.databases import outbox_aliases
-from streams_app.text import mask, printable, shorten, suggest
 
 _LOOKUPS = {
     "ids": "id__in",
@@ -84,7 +84,7 @@ class Command(StreamsCommand):
                 selections.append(rows)
         if not selections:
             self._require_known("stream", all_streams())
-            self._require_known("group", directory.group_records().values_list("name", flat=True))
+            self._require_known("group", catalog.group_records().values_list("name", flat=True))
         if options["ids"]:
             if len(selections) > 1:
                 raise Refused("More than one database has such an ID. Choose with --database.")

@@ -3,10 +3,10 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from streams_app.broker import Broker
+from streams_app.core.text import printable
 from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand
 from streams_app.operations import groups
-from streams_app.text import printable
 
 
 class Command(StreamsCommand):

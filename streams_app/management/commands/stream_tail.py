@@ -5,13 +5,13 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from streams_app import clock, codec
 from streams_app.broker import Broker
-from streams_app.entries import Entry, id_instant
+from streams_app.core import clock, codec
+from streams_app.core.entries import Entry, id_instant
+from streams_app.core.text import mask, printable
 from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand, local_time
 from streams_app.operations import groups, payloads, tail
-from streams_app.text import mask, printable
 
 _ENTRY_ID = re.compile(r"(\d{12,19}|[01])(-\d{1,19})?")
 

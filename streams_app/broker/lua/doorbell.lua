@@ -1,7 +1,0 @@
--- Keep the relay's doorbell in existence.
--- ARGV: its lifetime (ms).
--- Returns 1 if it had to be created.
-if redis.call('PEXPIRE', key, ARGV[1]) == 1 then return 0 end
-redis.call('XADD', key, '*', 'now', '')
-redis.call('PEXPIRE', key, ARGV[1])
-return 1

@@ -1,0 +1,211 @@
+"""The stored events that one consumer holds.
+
+A claim is committed before the handler starts, and renewed by a heartbeat. One that expires
+therefore proves that its process died.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any
+
+from django.db import connections
+from django.db.models import F, QuerySet
+
+from streams_app.conf import get_settings
+from streams_app.consumer import key_queue
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.failure import Failure
+from streams_app.consumer.held import Held
+from streams_app.consumer.outcome import Outcome
+from streams_app.consumer.pacing import RoundSize
+from streams_app.consumer.source import Source
+from streams_app.core import chunks
+from streams_app.core.clock import SECOND
+from streams_app.core.declarations import Group
+from streams_app.db import inbox
+from streams_app.db.clock import DatabaseNow
+from streams_app.db.errors import DATABASE_ERRORS, is_lock_error
+from streams_app.db.inbox import Queued
+from streams_app.db.transactions import guarded_transaction
+from streams_app.errors import Superseded, WorkerCrashed
+from streams_app.models import FailedEvent
+
+State, Claim = FailedEvent.State, FailedEvent.Run
+BYTES_PER_CLAIM = 8 * chunks.MIB
+CRASHES_BEFORE_FAILURE = 3
+"""Fewer may be bad luck: a deploy or the kernel can kill any process."""
+CHECK_COPY_EVERY = 0.5
+_SPARE_CANDIDATES = 20
+_RIVAL_WAIT = 0.05
+
+StillPending = Callable[[int, Sequence[str]], set[str]]
+"""Which of a partition's entry IDs are in the group's PEL."""
+
+
+def _locked(rows: QuerySet[FailedEvent]) -> QuerySet[FailedEvent]:
+    can_skip = connections[rows.db].features.has_select_for_update_skip_locked
+    return rows.select_for_update(skip_locked=can_skip)
+
+
+class Claims(Held, Source):
+    def __init__(self, group: Group, worker: str, still_pending: StillPending) -> None:
+        super().__init__()
+        self.group = group
+        self.worker = worker
+        self.alias = group.options.using
+        self.still_pending = still_pending
+        self.size = RoundSize(group)
+        self.next_due = 0.0
+        """Seconds from the last look until the next row is due."""
+        self.suspects_due = False
+        self._rows = key_queue.rows_on(self.alias)
+        self._touched: set[int | None] = set()
+
+    def read(self) -> None:
+        """Claim due rows and those behind them. Suspects are left for a process of their own."""
+        self.begin_round()
+        limit = self.size.count + _SPARE_CANDIDATES
+        candidates = self._select_due(limit)
+        self.suspects_due = any(row.suspect and row.wait <= 0 for row in candidates)
+        if self.suspects_due:
+            candidates = self._select_due(limit, suspect=False)
+        self._take(candidates, self.size.count)
+
+    def in_order(self) -> list[Delivery]:
+        return self.deliveries()
+
+    def done(self, outcome: Outcome) -> None:
+        self.size.completed += len(self.drop(outcome.deliveries))
+
+    def end_round(self) -> None:
+        self.size.adjust(self.leave_round())
+        self.release_all()
+
+    def _select_due(self, limit: int, suspect: bool | None = None) -> list[inbox.Due]:
+        group = self.group
+        return inbox.select_due(self.alias, group.stream.name, group.name, limit, suspect=suspect)
+
+    def _take(self, candidates: list[inbox.Due], count: int) -> None:
+        due = [row.id for row in candidates if row.wait <= 0]
+        self.next_due = candidates[0].wait / SECOND if candidates else math.inf
+        if not due:
+            return
+        try:
+            with guarded_transaction(self.alias):
+                rows = self._rows.filter(id__in=due, state=State.WAITING, due_at__lte=DatabaseNow())
+                locked = dict(_locked(rows).order_by("due_at", "id").values_list("id", "line"))
+                ids = self._choose(locked, count)
+                taken = self._claim(ids) if ids else []
+        except (Superseded, *DATABASE_ERRORS) as error:
+            if not isinstance(error, Superseded) and not is_lock_error(error):
+                raise
+            locked, taken = {}, []
+        self.next_due = 0 if locked else _RIVAL_WAIT
+        self.add(taken)
+
+    def _choose(self, locked: dict[int, int | None], count: int) -> list[int]:
+        """Go deep into few queues, which leaves the others to other workers."""
+        chosen: list[Queued] = []
+        firsts: dict[int | None, int] = {}
+        for queue in locked.values():
+            if queue is not None and queue not in firsts and len(chosen) < count:
+                front = inbox.select_queue(self.alias, queue, count - len(chosen))
+                firsts[queue] = front[0].id
+                chosen += self._claimable(front) if front[0].id in locked else []
+        self._touched.update(firsts)
+        # A replay makes all its rows due, and so does the expiry of a claim on several.
+        if behind := [id_ for id_, queue in locked.items() if firsts.get(queue, id_) != id_]:
+            self._rows.filter(id__in=behind).update(due_at=None)
+        limits = {"most_items": count, "most_bytes": BYTES_PER_CLAIM}
+        return [row.id for row in next(chunks.bounded(chosen, lambda r: r.size, **limits), [])]
+
+    def _claimable(self, front: list[Queued]) -> list[Queued]:
+        """A due first row, and those behind it that wait for nothing else."""
+        first = front[0]
+        followers = [] if first.attempts or first.suspect else front[1:]
+        rows = [first, *takewhile(_only_waits_its_turn, followers)]
+        if copies := [row for row in rows if row.owner and not row.suspect]:
+            pending = {
+                (partition, entry_id)
+                for partition in {row.partition for row in copies}
+                for entry_id in self.still_pending(partition, [row.entry_id for row in copies])
+            }
+            rows = list(takewhile(lambda row: (row.partition, row.entry_id) not in pending, rows))
+        if not rows:
+            self._rows.filter(id=first.id).update(due_at=DatabaseNow(CHECK_COPY_EVERY))
+        return rows
+
+    def _claiming(self, claim: str) -> dict[str, Any]:
+        expires = DatabaseNow(get_settings().claim_after)
+        return {"run": claim, "owner": self.worker, "due_at": expires}
+
+    def _claim(self, ids: list[int]) -> list[Delivery]:
+        rows = self._rows.filter(id__in=ids, state=State.WAITING)
+        counts = {"attempts": F("attempts") + 1, "version": F("version") + 1}
+        free = rows.filter(run=Claim.NONE, crashes=0)
+        if free.update(**counts, **self._claiming(Claim.SHARED)) < len(ids):
+            raise Superseded
+        by_id = {row.id: row for row in rows}
+        return [Delivery.from_row(self.group, by_id[row_id]) for row_id in ids]
+
+    def release(self, deliveries: Sequence[Delivery]) -> None:
+        """Give these back unused, and let every queue that this round touched move on."""
+        if deliveries:
+            key_queue.defer(deliveries, None)
+            self.drop(deliveries)
+        key_queue.promote(self.alias, self._touched.copy())
+
+    def release_all(self) -> None:
+        self.release(self.deliveries())
+        self._touched.clear()
+
+    def release_unstarted(self) -> None:
+        if unstarted := self.take_unstarted():
+            self.release(unstarted)
+
+    def renew(self) -> None:
+        if rows := [delivery.row for delivery in self.deliveries() if delivery.row]:
+            # A slow `on_dead` has its row locked. That holds the claim, and must not hold us.
+            with guarded_transaction(self.alias):
+                ids = list(_locked(key_queue.unchanged(rows)).values_list("id", flat=True))
+                self._rows.filter(id__in=ids).update(due_at=DatabaseNow(get_settings().claim_after))
+
+    def expire(self, deliveries: Sequence[Delivery]) -> None:
+        """Leave these as a crash would, but without the wait."""
+        if rows := [delivery.row for delivery in self.drop(deliveries) if delivery.row]:
+            key_queue.unchanged(rows).update(due_at=DatabaseNow())
+
+
+class SuspectClaims(Claims):
+    """One at a time, of the events that may have ended a process."""
+
+    def read(self) -> None:
+        self.begin_round()
+        self._take(self._select_due(_SPARE_CANDIDATES, suspect=True), 1)
+
+    def _claim(self, ids: list[int]) -> list[Delivery]:
+        """An expired claim counts as a crash. It uses an attempt only if the guilt is plain."""
+        row = self._rows.get(id=ids[0])
+        delivery, expired = Delivery.from_row(self.group, row), row.run
+        columns: dict[str, Any] = {"crashes": row.crashes + bool(expired)}
+        if expired == Claim.ALONE and columns["crashes"] >= CRASHES_BEFORE_FAILURE:
+            delivery.attempt = max(row.attempts, columns["crashes"])
+            error = WorkerCrashed(f"Worker {row.owner} died while running only this event.")
+            columns |= key_queue.failure_columns(delivery, Failure.of(error, delivery), row.owner)
+        elif expired in (Claim.SHARED, Claim.ALONE):
+            delivery.attempt -= 1
+        exhausted = delivery.handler and delivery.attempt >= delivery.handler.max_attempts
+        columns["attempts"] = delivery.attempt + (not exhausted)
+        key_queue.update(
+            row, **columns, **self._claiming(Claim.BURYING if exhausted else Claim.ALONE)
+        )
+        row.refresh_from_db(using=self.alias)
+        delivery.attempt += 1
+        delivery.on_dead_crashed = expired == Claim.BURYING
+        return [delivery]
+
+
+def _only_waits_its_turn(row: Queued) -> bool:
+    fresh = row.state == State.WAITING and not row.attempts and not row.suspect
+    return fresh and (row.wait is None or row.wait <= 0)

@@ -1,0 +1,153 @@
+"""One thread's work for one group: when to look at Redis, when at the key queue, when to wait."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from streams_app.broker import Broker, GroupReader
+from streams_app.conf import get_settings
+from streams_app.consumer import key_queue
+from streams_app.consumer.claims import Claims, SuspectClaims
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.gate import Gate
+from streams_app.consumer.intake import Intake
+from streams_app.consumer.loop import Loop
+from streams_app.consumer.user_code import Caller
+from streams_app.core.declarations import Group
+from streams_app.core.outages import LONGEST_WAIT
+from streams_app.core.polling import Polling
+from streams_app.db.clock import database_now
+from streams_app.db.errors import is_lock_error
+from streams_app.errors import BrokerError, GroupMissing
+
+BURST_PAUSE, PAUSED_WAIT = 0.02, 0.25
+
+
+class Instructions(Protocol):
+    def partitions(self, group: Group) -> list[int]: ...
+    def is_paused(self, group: Group) -> bool: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """What a consumer needs from its process."""
+
+    stopping: threading.Event
+    suspects_due: threading.Event
+    instructions: Instructions
+    borrow_connections: Callable[[str], AbstractContextManager[object]]
+    burst: bool
+    isolated: bool
+
+
+class Consumer:
+    def __init__(self, group: Group, name: str, host: Host) -> None:
+        self.group = group
+        self.name = name
+        self.host = host
+        self.alias = group.options.using
+        self.reader = GroupReader(Broker(), group.stream, group.name, name)
+        self.caller = Caller(self.alias)
+        self.loop = Loop(group, name, Gate(host.stopping, self._is_paused), self.caller)
+        self.intake = Intake(group, self.reader, self._store, host.stopping)
+        kind = SuspectClaims if host.isolated else Claims
+        self.claims = kind(group, name, self.reader.still_pending)
+        self._polling = Polling()
+        self._group_exists = self._interrupted = False
+        self._poll_at = self._queue_due_at = self._sweep_at = self._trust_expiry_at = 0.0
+
+    def step(self) -> bool:
+        """Do a round of work, or wait for some. Return whether any was done or is still owed."""
+        try:
+            if not self._get_ready():
+                return False
+            self._wait()
+            with self.host.borrow_connections(self.alias):
+                worked = self._run_key_queue()
+                worked |= self.loop.run_round(self.intake)
+        except GroupMissing:
+            self._group_exists, self._interrupted = False, True
+            return True
+        return worked or bool(self.intake.in_flight) or self.intake.has_stored
+
+    def run_suspect(self) -> bool:
+        """Instead of `step`, in a process that runs nothing else. Return whether one was due."""
+        with self.host.borrow_connections(self.alias):
+            self.claims.release_all()
+            return not self._is_paused() and (self.loop.run_round(self.claims) or self._is_due())
+
+    def _is_paused(self) -> bool:
+        return self.host.instructions.is_paused(self.group)
+
+    def _is_due(self) -> bool:
+        return self.claims.next_due <= 0
+
+    def _store(self, deliveries: Sequence[Delivery]) -> int:
+        return self.loop.store(deliveries, self.intake)
+
+    def _get_ready(self) -> bool:
+        self.reader.serve(self.host.instructions.partitions(self.group))
+        if self._interrupted:
+            self._recover()
+        if not self._group_exists:
+            self.intake.create_group()
+            self._group_exists = True
+        if paused := self._is_paused():
+            self.intake.release_held()
+            self.host.stopping.wait(BURST_PAUSE if self.host.burst else PAUSED_WAIT)
+        return not paused
+
+    def _wait(self) -> None:
+        if self.intake.has_stored:
+            self.intake.has_stored, self._queue_due_at = False, 0.0
+        longest = max(self._queue_due_at - time.monotonic(), 0)
+        if self.host.burst:
+            self.intake.wait_in_burst(min(longest, BURST_PAUSE))
+        else:
+            self.intake.wait(longest)
+
+    def _run_key_queue(self) -> bool:
+        now = time.monotonic()
+        if now >= self._poll_at:
+            self._poll(now)
+        elif now < self._queue_due_at and not self.host.burst:
+            return False
+        ran = self.loop.run_round(self.claims)
+        self._queue_due_at = min(time.monotonic() + self.claims.next_due, self._poll_at)
+        if self.claims.suspects_due and now >= self._trust_expiry_at:
+            self.host.suspects_due.set()
+        return ran or self._is_due()
+
+    def _poll(self, now: float) -> None:
+        self._poll_at = now + self._polling.interval()
+        self.intake.claim_is_due = True
+        if now >= self._sweep_at:
+            self._sweep_at = now + get_settings().claim_after
+            key_queue.promote_stranded(self.alias, self.group.stream.name, self.group.name)
+
+    def interrupted(self, error: BaseException) -> None:
+        """Called after an outage has ended a step."""
+        self._interrupted = True
+        if not isinstance(error, BrokerError) and not is_lock_error(error):
+            # Claims that expired meanwhile are no crashes, and their workers will give them back.
+            self._trust_expiry_at = time.monotonic() + 2 * LONGEST_WAIT
+        with suppress(BrokerError):
+            self.intake.start_afresh()
+
+    def _recover(self) -> None:
+        with self.host.borrow_connections(self.alias):
+            database_now(self.alias)  # Take nothing from Redis until the database answers.
+            self.claims.release_all()
+        self.intake.start_afresh()
+        self._interrupted, self._queue_due_at = False, 0.0
+
+    def finish(self) -> None:
+        """Only what is held: a worker that took over this name may have entries under it too."""
+        self.intake.release_held()
+        self.reader.broker.close()
+        if self.claims:
+            with self.host.borrow_connections(self.alias):
+                self.claims.release_all()

@@ -1,0 +1,183 @@
+"""Run a handler so that its writes and the dedup rows commit together, and say what came of it."""
+
+import random
+import threading
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from django.db import connections
+
+from streams_app.consumer import dedup, key_queue
+from streams_app.consumer.delivery import Delivery, Run
+from streams_app.consumer.failure import Failure
+from streams_app.consumer.outcome import Kind, Outcome, already_applied, dead, retrying
+from streams_app.consumer.user_code import Call, Caller, OwnWrites, UserCodeFailed
+from streams_app.core import middleware
+from streams_app.core.declarations import Handler, matches
+from streams_app.db import catalog
+from streams_app.db.connections import close_connections
+from streams_app.db.dialects import dialect_of
+from streams_app.db.errors import DATABASE_ERRORS, is_lock_error
+from streams_app.db.sqlite import is_busy
+from streams_app.db.transactions import OWN_TIMEOUT, guarded_transaction
+from streams_app.errors import Conflict, Reject, Retry, Superseded
+
+_RECORD_TRIES = 6
+
+
+class Split(NamedTuple):
+    """A batch has no outcome as a whole. Run these parts instead."""
+
+    first: Run
+    second: Run
+
+
+class _AlreadyApplied(Exception):
+    """At least one of the business IDs has a dedup row. Nothing was run."""
+
+
+class Executor:
+    def __init__(self, caller: Caller, stopping: threading.Event) -> None:
+        self.caller = caller
+        self.stopping = stopping
+
+    def execute(self, run: Run) -> Outcome | Split:
+        first = run[0]
+        if first.handler is None:
+            return _without_handler(first)
+        if first.attempt > first.handler.max_attempts:
+            return _out_of_attempts(first)
+        if first.dedup_row is None and (outcome := self._without_dedup_row(first)):
+            return outcome
+        started = time.perf_counter()
+        try:
+            self._apply(first.handler, run)
+        except _AlreadyApplied:
+            return _repeated(run) or self.execute(run)  # The row was pruned meanwhile.
+        except UserCodeFailed as failed:
+            return _halves(run) or _failed(first, Failure.of(failed.error, first))
+        except Superseded:
+            return Outcome(Kind.DEFERRED, run, "was taken over by another worker or an operator")
+        except DATABASE_ERRORS as error:
+            if not is_lock_error(error) or is_busy(error):
+                raise
+            return _halves(run) or _rival_is_busy(first)
+        return Outcome(Kind.PROCESSED, run, "", time.perf_counter() - started)
+
+    def _without_dedup_row(self, delivery: Delivery) -> Outcome | None:
+        try:
+            dedup.row_of(delivery)
+        except Exception as error:
+            if not isinstance(verdict := self.caller.classify([delivery], error), UserCodeFailed):
+                raise verdict from error
+            return dead(delivery, Failure.of(error, delivery))
+        return None
+
+    def _apply(self, handler: Handler, run: Run) -> None:
+        # Otherwise the unique index decides. It cannot see a row under a handler's old types.
+        must_look = handler.once_per is not None or not handler.atomic
+        if must_look and not run[0].applies_anyway and dedup.find(run):
+            raise _AlreadyApplied
+        call, events = Call(run), [delivery.event() for delivery in run]
+        function = partial(call.invoke, handler.function, events if handler.batch else events[0])
+        parents = [delivery.message.traceparent for delivery in run if delivery.message]
+        given = middleware.HandlerRun(run[0].group.name, events, parents)
+        wrapped = middleware.compose(given, function)
+        if handler.atomic:
+            first = partial(_insert_dedup_rows, run, handler.timeout)
+            writes = OwnWrites(first, partial(dedup.find, run), partial(key_queue.finish, run))
+            self.caller.call(call, wrapped, writes)
+        else:
+            connection = connections[self.caller.alias]
+            dialect_of(connection).restore_session(connection)
+            self.caller.call(call, wrapped, None)
+            self._record_success(run)
+
+    def _record_success(self, run: Run) -> None:
+        """The work is done and cannot be undone, so it is worth some patience not to repeat it."""
+        for tries in range(1, _RECORD_TRIES + 1):
+            try:
+                with guarded_transaction(self.caller.alias):
+                    dedup.insert(connections[self.caller.alias], run, OWN_TIMEOUT)
+                break
+            except DATABASE_ERRORS:
+                if tries == _RECORD_TRIES:
+                    raise
+                close_connections()
+                self.stopping.wait(tries - 1)
+        key_queue.finish(run)
+
+
+def _insert_dedup_rows(run: Run, timeout: float, connection: Any) -> None:
+    """The transaction's first write, so that the unique index makes a rival wait."""
+    if not dedup.insert(connection, run, timeout):
+        if not run[0].applies_anyway:
+            raise _AlreadyApplied
+        dialect_of(connection).restore_lock_wait(connection)
+
+
+def _halves(run: Run) -> Split | None:
+    """A failed batch is halved until the bad events stand alone. Only they use an attempt."""
+    return Split(run[: len(run) // 2], run[len(run) // 2 :]) if len(run) > 1 else None
+
+
+def _repeated(run: Run) -> Outcome | Split | None:
+    found = dedup.find(run)
+    repeats = {delivery for delivery in found if found[delivery].is_repeated_by(delivery)}
+    if len(repeats) == len(run):
+        return already_applied(run)
+    if repeats:
+        return Split([d for d in run if d in repeats], [d for d in run if d not in repeats])
+    if len(run) > 1 or not found:
+        return _halves(run)
+    conflict = Conflict(
+        f"This business ID was already applied with different data, by event "
+        f"{found[run[0]].event_id}. Replaying this event applies it anyway."
+    )
+    return dead(run[0], Failure.of(conflict, run[0]), call_on_dead=False, apply_anyway=True)
+
+
+def _failed(delivery: Delivery, failure: Failure) -> Outcome:
+    handler, error = delivery.handler, failure.error
+    assert handler is not None
+    if isinstance(error, Reject) or delivery.attempt >= handler.max_attempts:
+        return dead(delivery, failure)
+    asked = error.after if isinstance(error, Retry) else None
+    wait = handler.wait_after(delivery.attempt) if asked is None else asked
+    return retrying(delivery, failure, wait)
+
+
+def _put_off(delivery: Delivery, reason: str) -> Outcome:
+    columns = {"error": (delivery.row and delivery.row.error) or f"Waiting, because {reason}."}
+    wait = random.uniform(1, 3)
+    return Outcome(Kind.DEFERRED, [delivery], f"because {reason}", wait=wait, columns=columns)
+
+
+def _rival_is_busy(delivery: Delivery) -> Outcome:
+    return _put_off(delivery, "another worker is applying the same business ID")
+
+
+def _out_of_attempts(delivery: Delivery) -> Outcome:
+    """The last attempt ended with its process, so another one has to write the dead letter."""
+    row = delivery.row
+    assert row is not None
+    failure = Failure.from_row(row)
+    if delivery.on_dead_crashed:
+        failure = replace(failure, message=f"{row.error}\non_dead also ended its process.")
+    delivery.attempt -= 1
+    return dead(delivery, failure, call_on_dead=not delivery.on_dead_crashed, history=row.history)
+
+
+def _without_handler(delivery: Delivery) -> Outcome:
+    if delivery.error is not None:
+        return dead(delivery, Failure.of(delivery.error, delivery), call_on_dead=False)
+    assert delivery.message is not None and delivery.row is not None
+    if matches(delivery.message.type, catalog.wanted_types(delivery.group)):
+        reason = "this worker's code has no handler for its type. If none will, run migrate"
+        return _put_off(delivery, reason)
+    if delivery.attempt > 1 or delivery.row.first_dead_at:
+        error = Reject("The group no longer has a handler for this type.")
+        return dead(delivery, Failure.of(error, delivery), attempts=delivery.attempt - 1)
+    return Outcome(Kind.SKIPPED, [delivery], "is no longer for this group")

@@ -1,0 +1,87 @@
+"""Describe an error for the operator."""
+
+import sysconfig
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from streams_app.consumer.delivery import Delivery
+from streams_app.core.text import printable, scrub, shorten
+from streams_app.errors import HandlerTimeout, InvalidEvent, WorkerCrashed
+from streams_app.models import FailedEvent
+
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LONGEST_ERROR = 2000
+_LONGEST_TRACEBACK = 20_000
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: Exception
+    cause: str
+    message: str
+    traceback: str
+
+    @classmethod
+    def of(
+        cls,
+        error: BaseException,
+        delivery: Delivery,
+        frames: list[tuple[FrameType, int]] | None = None,
+    ) -> "Failure":
+        """`frames` stands in for the traceback of an error that was never raised."""
+        if frames is None:
+            frames = list(traceback.walk_tb(error.__traceback__))
+            text = "".join(traceback.format_exception(error)) if frames else ""
+        else:
+            text = "".join(traceback.StackSummary.extract(iter(frames)).format())
+        package = delivery.handler.name.partition(".")[0] if delivery.handler else ""
+        place = next((p for f, line in reversed(frames) if (p := _place(f, line, package))), "")
+        if not place and isinstance(error, InvalidEvent):
+            text = ""
+        name = type(error).__name__
+        try:
+            message = f"{name}: {error}".removesuffix(": ")
+        except Exception:
+            message = name
+        payloads = _payloads(delivery)
+        text = scrub(text, *payloads)
+        if len(text) > _LONGEST_TRACEBACK:
+            text = f"{text[: _LONGEST_TRACEBACK // 2]}\n…\n{text[-_LONGEST_TRACEBACK // 2 :]}"
+        return cls(
+            error if isinstance(error, Exception) else RuntimeError(message),
+            shorten(printable(f"{name} at {place}" if place else name), 255),
+            printable(shorten(scrub(message, *payloads), _LONGEST_ERROR), keep="\n"),
+            printable(text, keep="\n\t"),
+        )
+
+    @classmethod
+    def from_row(cls, row: FailedEvent) -> "Failure":
+        """The last failure on record, of an attempt that ended with its process."""
+        name, _, text = row.error.partition(": ")
+        kind = {k.__name__: k for k in (HandlerTimeout, WorkerCrashed)}.get(name, RuntimeError)
+        return cls(kind(text), row.cause, row.error, row.traceback)
+
+    @property
+    def summary(self) -> str:
+        return shorten(self.message.partition("\n")[0], 200)
+
+
+def _place(frame: FrameType, line: int, handler_package: str) -> str:
+    """Name a frame if it is the application's, even when that is installed among libraries."""
+    module = frame.f_globals.get("__name__", "")
+    package, path = module.partition(".")[0], frame.f_code.co_filename
+    library = path.startswith(_LIBRARY_FOLDERS) or "-packages" in path or path.startswith("<")
+    if package == "streams_app" or (library and package != handler_package):
+        return ""
+    return f"{module}:{line} in {frame.f_code.co_name}"
+
+
+def _payloads(delivery: Delivery) -> list[Any]:
+    if delivery.message:
+        with suppress(InvalidEvent):
+            event = delivery.event()
+            return [event.data, event.previous]
+    return []

@@ -1,0 +1,204 @@
+"""One consumer's side of Redis: wait for entries, read them, and tell which are free to run."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+
+from streams_app.broker import GroupReader
+from streams_app.broker.groups import PER_BLOCKING_READ
+from streams_app.conf import get_settings
+from streams_app.consumer.delivery import Delivery, Run
+from streams_app.consumer.held import LONGEST_ROUND
+from streams_app.consumer.in_flight import MOST_ENTRIES, InFlight, by_partition
+from streams_app.consumer.ordering import Pending, PendingAhead
+from streams_app.consumer.outcome import Outcome
+from streams_app.consumer.pacing import MOST_PER_ROUND, BusyKeys, RoundSize
+from streams_app.consumer.restore import Restorer
+from streams_app.consumer.source import Source
+from streams_app.core.declarations import Group
+from streams_app.core.entries import Entry, id_order
+
+logger = logging.getLogger("streams_app")
+
+STALL_WAITS = (0.002, 0.2)
+SPILL_AFTER = 1.0
+"""Seconds to wait for one entry that is pending elsewhere, with no room to read on."""
+
+Store = Callable[[Sequence[Delivery]], int]
+"""Puts events in their key queues, and returns how many were new there."""
+
+
+class Intake(Source):
+    def __init__(
+        self, group: Group, reader: GroupReader, store: Store, stopping: threading.Event
+    ) -> None:
+        self.group = group
+        self.reader = reader
+        self.store = store
+        self.stopping = stopping
+        self.in_flight = InFlight(reader)
+        self.size = RoundSize(group)
+        self.busy = BusyKeys()
+        self.busy_keys = self.busy.keys if group.options.ordered else ()
+        self.claim_is_due = True
+        self.has_stored = False
+        self._pending_ahead = PendingAhead(reader)
+        self._restorer = Restorer(group, store)
+        self._blockers: dict[int, tuple[Pending, float]] = {}
+        self._caught_up = self._just_waited = self._stalled = self._took_some = False
+        self._stall_wait = 0.0
+
+    def create_group(self) -> None:
+        if created := self.reader.create_missing():
+            logger.info("Created group %s on %s", self.group.name, ", ".join(created))
+
+    def wait(self, seconds: float) -> None:
+        """Unless there is work, wait up to that long for some. This needs no database."""
+        if self._stalled and not self._took_some:
+            shortest, longest = STALL_WAITS
+            self._stall_wait = min(max(self._stall_wait * 1.5, shortest), longest)
+            self.stopping.wait(min(self._stall_wait, seconds))
+            self.claim_is_due = True  # What it waits for may have been released.
+        elif self._caught_up and not self.in_flight and not self.claim_is_due and seconds > 0:
+            entries = self.reader.wait(self.size.count, seconds)
+            self._add(entries)
+            few = len(entries) < min(self.size.count, PER_BLOCKING_READ)
+            self._caught_up = self._just_waited = few and len(self.reader.keys) == 1
+            if few:
+                self.busy.clear()
+
+    def wait_in_burst(self, seconds: float) -> None:
+        """Redis cannot time a short block, and a burst should end as soon as it is idle."""
+        self.claim_is_due = True
+        if not self._took_some and (self._stalled or not self.in_flight):
+            self.stopping.wait(seconds)
+
+    def _add(self, entries: list[Entry]) -> None:
+        self.in_flight.add([Delivery(self.group, entry) for entry in entries])
+
+    def read(self) -> None:
+        """Take over idle entries, or else read new ones."""
+        self.in_flight.begin_round()
+        held, just_waited, self._just_waited = len(self.in_flight), self._just_waited, False
+        self._took_some = self.claim_is_due and self._claim()
+        if self._took_some or just_waited:
+            return
+        # Behind entries that must wait, look ever further for one that need not.
+        wanted = min(held, MOST_PER_ROUND, MOST_ENTRIES - held) if self._stalled else 0
+        wanted = max(wanted, self.size.count - (0 if self._stalled else held))
+        if wanted > 0 and not self.in_flight.is_full():
+            entries = self.reader.read(wanted)
+            self._add(entries)
+            self._took_some, self._caught_up = bool(entries), not entries and not held
+            if self._caught_up:
+                self.busy.clear()
+
+    def _claim(self) -> bool:
+        taken, self.claim_is_due = 0, False
+        held = by_partition(self.in_flight.deliveries())
+        full = self.in_flight.is_full()
+        for partition in self.reader.keys:
+            if full and partition not in held:
+                continue
+            # With no room, take only what the entries in flight may be waiting for.
+            through = held[partition][0].entry.id if full else "+"
+            count = max(self.size.count, min(len(self.in_flight), MOST_PER_ROUND) * self._stalled)
+            if found := self.reader.claim(partition, get_settings().claim_after, count, through):
+                taken += self.in_flight.add_claimed([self._claimed(*pair) for pair in found])
+                full = self.in_flight.is_full()
+        self.claim_is_due = bool(taken)
+        return bool(taken)
+
+    def _claimed(self, entry: Entry, deliveries: int) -> Delivery:
+        delivery = (
+            Delivery(self.group, entry) if entry.fields else self._restorer.pending_entry(entry)
+        )
+        delivery.redelivered = deliveries > 1
+        return delivery
+
+    def in_order(self) -> list[Delivery]:
+        """Those in flight that are still ours and have no earlier entry of their key elsewhere."""
+        ready: list[Delivery] = []
+        blockers = {}
+        for partition, held in by_partition(self.in_flight.deliveries()).items():
+            if (enough := self.size.count - len(ready)) <= 0:
+                break
+            order, head = self._pending_ahead.order(partition, held, enough)
+            self.in_flight.drop(order.lost)
+            if self._restorer.close_gap(partition, head, held):
+                ready += order.ready
+                if order.blocker:
+                    blockers[partition] = self._since(partition, order.blocker)
+        self._blockers, self._stalled = blockers, bool(self.in_flight) and not ready
+        if self._stalled and self.in_flight.is_full():
+            self._make_room()
+        if not self._stalled:
+            self._stall_wait = 0.0
+        return ready
+
+    def _since(self, partition: int, blocker: Pending) -> tuple[Pending, float]:
+        known = self._blockers.get(partition)
+        return known if known and known[0] == blocker else (blocker, time.monotonic())
+
+    def _make_room(self) -> None:
+        self.busy.note_full(self.in_flight.deliveries())
+        for partition, held in by_partition(self.in_flight.deliveries()).items():
+            blocker, since = self._blockers.get(partition, (None, 0.0))
+            if blocker and blocker.key is not None and time.monotonic() - since > SPILL_AFTER:
+                self._spill_behind_others(partition, held)
+                self._stalled = False
+
+    def _spill_behind_others(self, partition: int, held: list[Delivery]) -> None:
+        """Store these behind copies of the entries that they wait for.
+
+        A copy runs only once its entry has left the PEL, and is then usually a duplicate.
+        """
+        own = {delivery.entry.id: delivery for delivery in held}
+        keys, last = {delivery.key for delivery in held}, held[-1].place[1:]
+        for page in self.reader.pending_pages(partition):
+            # A deleted entry might have had any key, so nothing may pass it.
+            infos = list(takewhile(lambda i: i.entry.fields and id_order(i.entry.id) <= last, page))
+            deliveries = []
+            for entry, consumer, *_ in infos:
+                if entry.id in own and consumer == self.reader.consumer:
+                    deliveries.append(own[entry.id])
+                elif (copy := Delivery(self.group, entry)).key in keys:
+                    copy.holder = consumer
+                    deliveries.append(copy)
+            self.store(deliveries)
+            if len(infos) < len(page):
+                return
+
+    def start(self, run: Run) -> bool:
+        return self.in_flight.start(run)
+
+    def done(self, outcome: Outcome) -> None:
+        self.size.completed += self.in_flight.done(outcome.deliveries)
+        if outcome.duration:
+            self.busy.note_run(outcome.deliveries, outcome.duration, time.monotonic())
+        else:
+            self.has_stored |= outcome.holds_key
+
+    def end_round(self) -> None:
+        seconds = self.in_flight.leave_round()
+        self.in_flight.checkpoint(self.reader)
+        if self.size.completed and seconds > LONGEST_ROUND:
+            self.release_held()
+        self.size.adjust(seconds)
+
+    def release_held(self) -> None:
+        self.claim_is_due |= bool(self.in_flight)
+        self.in_flight.release(self.reader, self.in_flight.deliveries())
+        self._stalled = False
+
+    def start_afresh(self) -> None:
+        """After an error nothing in flight can be trusted, and a read may have gone unseen."""
+        self.in_flight.leave_round()
+        self.in_flight.drop(self.in_flight.deliveries())
+        self._pending_ahead.forget()
+        self.claim_is_due, self._stalled, self._just_waited = True, False, False
+        self.in_flight.checkpoint(self.reader)
+        for partition in self.reader.keys:
+            self.reader.release_all(partition, started=False)

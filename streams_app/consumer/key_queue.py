@@ -1,0 +1,228 @@
+"""The `FailedEvent` table: a queue for each key that has events waiting, and the dead letters."""
+
+import json
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+from django.db import IntegrityError, connections
+from django.db.models import F, Q, QuerySet
+
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.failure import Failure
+from streams_app.core import chunks, clock, codec
+from streams_app.core.entries import Fields
+from streams_app.core.hashing import hash64
+from streams_app.core.text import printable, shorten
+from streams_app.db import inbox
+from streams_app.db.clock import DatabaseNow
+from streams_app.db.dialects import dialect_of
+from streams_app.db.statements import BYTES_PER_STATEMENT, ROWS_PER_STATEMENT
+from streams_app.db.transactions import guarded_transaction
+from streams_app.errors import Superseded
+from streams_app.models import FailedEvent
+
+State, Claim = FailedEvent.State, FailedEvent.Run
+UNCLAIMED = {"owner": "", "run": Claim.NONE.value}
+HISTORY_KEPT = 20
+_APPEND_TRIES = 5
+_NEW_ROW = {
+    **dict.fromkeys(["edited_fields", "run", "decided_by", "cause", "error", "traceback"], ""),
+    "state": State.WAITING.value,
+    "version": 0,
+    "attempts": 0,
+    "history": "[]",
+}
+
+
+def rows_on(alias: str) -> QuerySet[FailedEvent]:
+    return FailedEvent.objects.using(alias)
+
+
+def find(deliveries: Sequence[Delivery]) -> tuple[set[str], set[int]]:
+    """The identities that have a row, and the queues that are occupied."""
+    alias = deliveries[0].group.options.using
+    identities = [delivery.identity for delivery in deliveries]
+    return inbox.select_stored(alias, identities, {delivery.queue for delivery in deliveries})
+
+
+# What a row holds
+
+
+def _cut_to_fit(fields: Fields, alias: str) -> Fields:
+    room = dialect_of(connections[alias]).largest_stored_entry
+    if sum(map(len, fields)) + 2 * len(fields) < room:
+        return fields
+    kept = []
+    for name, value in zip(fields[::2], fields[1::2], strict=True):
+        kept += [name[:room], value[: max(room - len(name), 0)]]
+        room -= len(name) + len(value) + 3
+        if room <= 0:
+            return [*kept, b"streams_app_cut_from_bytes", b"%d" % sum(map(len, fields))]
+    return kept
+
+
+def describing_columns(delivery: Delivery) -> dict[str, Any]:
+    if message := delivery.message:
+        event_id, event_type, key, business_id = message[:4]
+    else:
+        event_id = event_type = business_id = ""
+        key = shorten(printable(delivery.key.decode(errors="backslashreplace")), 255)
+    return {
+        "event_id": event_id,
+        "type": event_type,
+        "key": key,
+        "business_id": business_id,
+        "key_hash": hash64(key),
+        "business_hash": hash64(business_id),
+    }
+
+
+def _new_row(delivery: Delivery, *, apply_anyway: bool = False) -> dict[str, Any]:
+    group, entry, now = delivery.group, delivery.entry, clock.now()
+    return {
+        **_NEW_ROW,
+        **describing_columns(delivery),
+        "identity": delivery.identity,
+        "stream": group.stream.name,
+        "group": group.name,
+        "partition": entry.partition,
+        "entry_id": entry.id,
+        "fields": codec.dump_fields(_cut_to_fit(entry.fields, group.options.using)),
+        "created_at": now,
+        "updated_at": now,
+        "home_line": delivery.queue,
+        "line": delivery.queue,
+        "owner": printable(delivery.holder)[:120],
+        "crashes": int(delivery.redelivered),
+        "apply_anyway": apply_anyway,
+    }
+
+
+def with_history(row: FailedEvent | None, attempt: int | None, text: str, by: str) -> str:
+    note = {"time": codec.wire_time(clock.now()), "attempt": attempt, "by": by}
+    history = [*(row.attempt_history() if row else []), {**note, "text": shorten(text, 300)}]
+    return json.dumps(history[-HISTORY_KEPT:])
+
+
+def failure_columns(delivery: Delivery, failure: Failure, worker: str) -> dict[str, Any]:
+    return {
+        "attempts": delivery.attempt,
+        "cause": failure.cause,
+        "error": failure.message,
+        "traceback": failure.traceback,
+        "history": with_history(delivery.row, delivery.attempt, failure.summary, worker),
+    }
+
+
+# Changing rows. Each change raises the version, so that a stale worker's writes match nothing.
+
+
+def _ids_by_version(rows: Iterable[FailedEvent]) -> dict[int, list[int]]:
+    ids = defaultdict(list)
+    for row in rows:
+        ids[row.version].append(row.id)
+    return ids
+
+
+def unchanged(rows: Sequence[FailedEvent]) -> QuerySet[FailedEvent]:
+    """Those that nobody has changed since they were read."""
+    assert rows[0]._state.db is not None
+    versions = [Q(version=version, id__in=ids) for version, ids in _ids_by_version(rows).items()]
+    return rows_on(rows[0]._state.db).filter(Q(*versions, _connector=Q.OR))
+
+
+def update(row: FailedEvent, *conditions: Q, **values: Any) -> None:
+    rows = unchanged([row]).filter(*conditions)
+    if not rows.update(version=F("version") + 1, updated_at=clock.now(), **values):
+        raise Superseded
+
+
+def store(delivery: Delivery, **values: Any) -> None:
+    """Write the delivery's one row. Call this inside a transaction."""
+    if delivery.row is not None:
+        update(delivery.row, **UNCLAIMED | values)
+        return
+    rows = rows_on(delivery.group.options.using)
+    copy = rows.filter(identity=delivery.identity, run=Claim.NONE).exclude(owner="")
+    if copy.update(version=F("version") + 1, updated_at=clock.now(), **UNCLAIMED | values):
+        return
+    try:
+        rows.create(**_new_row(delivery) | values)
+    except IntegrityError as error:
+        raise Superseded from error
+
+
+def finish(deliveries: Sequence[Delivery]) -> None:
+    """Take any stored ones out of their queue."""
+    if deliveries[0].row is None:
+        return
+    alias, rows = deliveries[0].group.options.using, [d.row for d in deliveries if d.row]
+    for row in rows:
+        # A former dead letter stays, so that a resend cannot bring it back.
+        if row.first_dead_at:
+            update(row, state=State.RESOLVED, line=None, due_at=None, **UNCLAIMED)
+    for version, ids in _ids_by_version(row for row in rows if not row.first_dead_at).items():
+        if inbox.delete_stored(alias, ids, version) < len(ids):
+            raise Superseded
+
+
+def defer(deliveries: Sequence[Delivery], wait: float | None, **values: Any) -> None:
+    """Leave events in their queues without using an attempt. Only one at a time has a `wait`."""
+    due_at = None if wait is None else DatabaseNow(wait)
+    if rows := [delivery.row for delivery in deliveries if delivery.row]:
+        refund = int(rows[0].run != Claim.BURYING)
+        values |= {"attempts": F("attempts") - refund, "due_at": due_at, **UNCLAIMED}
+        unchanged(rows).update(version=F("version") + 1, **values)
+    elif wait is None:
+        append(deliveries)
+    else:
+        with guarded_transaction(deliveries[0].group.options.using):
+            store(deliveries[0], due_at=due_at, **values)
+
+
+def append(deliveries: Sequence[Delivery], apply_anyway: Container[Delivery] = ()) -> None:
+    """Put those that have no row at the end of their queues, in order."""
+    alias = deliveries[0].group.options.using
+    for tries in range(1, _APPEND_TRIES + 1):
+        stored, occupied = find(deliveries)
+        joined, rows = set(occupied), []
+        for delivery in deliveries:
+            if delivery.identity not in stored:
+                row = _new_row(delivery, apply_anyway=delivery in apply_anyway)
+                rows.append(row | {"due_at": delivery.queue not in occupied})
+                stored.add(delivery.identity)
+                occupied.add(delivery.queue)
+        try:
+            _insert(alias, rows)
+            break
+        except IntegrityError:
+            # Skipping the rows that a rival wrote meanwhile could give later events lower IDs.
+            if tries == _APPEND_TRIES:
+                raise
+    # The row ahead may have finished, and looked for a successor, before ours committed.
+    promote(alias, joined)
+
+
+def _insert(alias: str, rows: list[dict[str, Any]]) -> None:
+    limits = {"most_items": ROWS_PER_STATEMENT, "most_bytes": BYTES_PER_STATEMENT}
+    with guarded_transaction(alias):
+        for chunk in chunks.bounded(rows, lambda row: len(row["fields"]), **limits):
+            inbox.insert_stored(alias, chunk)
+
+
+def promote(alias: str, queues: Iterable[int | None]) -> None:
+    """Make the first row of each queue due. Call this once the change to it has committed."""
+    _make_due(alias, inbox.select_first_behind(alias, [q for q in set(queues) if q is not None]))
+
+
+def promote_stranded(alias: str, stream: str, group: str) -> None:
+    """Catch the queues whose worker died between finishing one row and promoting the next."""
+    while ids := inbox.select_stranded(alias, stream, group, ROWS_PER_STATEMENT):
+        _make_due(alias, ids)
+
+
+def _make_due(alias: str, ids: Sequence[int]) -> None:
+    if ids:
+        behind = rows_on(alias).filter(id__in=ids, state=State.WAITING, due_at=None)
+        behind.update(due_at=DatabaseNow())

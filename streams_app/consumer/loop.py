@@ -1,0 +1,51 @@
+"""One round of a consumer. Workers and `testing.drain` both run events through here."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from streams_app.consumer.completer import Completer
+from streams_app.consumer.delivery import Delivery, Run
+from streams_app.consumer.executor import Executor, Split
+from streams_app.consumer.gate import Gate
+from streams_app.consumer.outcome import Kind
+from streams_app.consumer.plan import Plan, defer_behind
+from streams_app.consumer.planner import Planner
+from streams_app.consumer.source import Source
+from streams_app.consumer.user_code import Caller
+from streams_app.core.declarations import Group
+
+
+class Loop:
+    def __init__(self, group: Group, worker: str, gate: Gate, caller: Caller) -> None:
+        self.planner = Planner(group)
+        self.gate = gate
+        self.executor = Executor(caller, gate.stopping)
+        self.completer = Completer(caller, worker)
+
+    def run_round(self, source: Source) -> bool:
+        """Read, order, plan, execute, complete. Return whether any event was ready."""
+        source.read()
+        ready = source.in_order()
+        runs = self._follow(self.planner.plan(ready, source.busy_keys), source)
+        while runs and self.gate.allows(runs[0]) and source.start(runs[0]):
+            result = self.executor.execute(runs.popleft())
+            if isinstance(result, Split):
+                runs.extendleft(reversed(result))
+                continue
+            outcome = self.completer.complete(result, source)
+            if outcome.holds_key:
+                runs = self._follow(defer_behind(outcome.deliveries, runs), source)
+        source.end_round()
+        return bool(ready)
+
+    def _follow(self, plan: Plan, source: Source) -> deque[Run]:
+        """Complete what the plan has settled, and return what it leaves to run."""
+        for outcome in plan.outcomes:
+            self.completer.complete(outcome, source)
+        return deque(plan.runs)
+
+    def store(self, deliveries: Sequence[Delivery], source: Source) -> int:
+        """Put events in their key queues instead of running them. Return how many were new."""
+        plan = self.planner.plan(deliveries, defer_all=True)
+        self._follow(plan, source)
+        return sum(len(o.deliveries) for o in plan.outcomes if o.kind is Kind.DEFERRED)

@@ -1,0 +1,98 @@
+"""Find the entries in flight that no earlier entry of their key is holding up.
+
+Redis hands entries out in ID order, so an earlier one is either acknowledged or pending: the PEL
+is the lock table.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from streams_app.broker import GroupReader
+from streams_app.consumer.delivery import Delivery
+from streams_app.core.entries import id_order
+
+_FIRST_PAGE, _LATER_PAGES = 16, 1000
+
+
+class Pending(NamedTuple):
+    entry_id: str
+    ours: bool
+    key: bytes | None = b""
+    """Of an entry that is not ours. None if it was deleted, and so might have had any key."""
+
+
+class Order(NamedTuple):
+    ready: list[Delivery]
+    lost: list[Delivery]
+    """No longer pending with this consumer."""
+    blocker: Pending | None = None
+    """The earliest entry that holds any of the others up."""
+
+
+def order(held: Sequence[Delivery], pel: Iterable[Pending], enough: int) -> Order:
+    """Both are of one partition, oldest first. The PEL is read only as far as it matters."""
+    unseen = {delivery.entry.id: delivery for delivery in held}
+    undecided = Counter(delivery.key for delivery in held)
+    ready, lost, blocker = list[Delivery](), list[Delivery](), None
+    for pending in pel:
+        delivery = unseen.pop(pending.entry_id, None)
+        if delivery and not pending.ours:
+            lost.append(delivery)
+        if delivery and pending.ours:
+            if (key := delivery.key) in undecided:
+                ready.append(delivery)
+                undecided[key] -= 1
+                if not undecided[key]:
+                    del undecided[key]
+        elif pending.key is None:
+            blocker = blocker or pending
+            undecided.clear()
+        elif pending.key and undecided.pop(pending.key, 0):
+            blocker = blocker or pending
+        if not undecided or len(ready) == enough:
+            passed = id_order(pending.entry_id)
+            return Order(
+                ready, lost + [d for d in unseen.values() if d.place[1:] < passed], blocker
+            )
+    return Order(ready, [*lost, *unseen.values()], blocker)
+
+
+class PendingAhead:
+    """Reads one consumer's PEL for `order`, at a cost to Redis that does not grow with waiting."""
+
+    def __init__(self, reader: GroupReader) -> None:
+        self.reader = reader
+        self._keys: dict[int, dict[str, bytes]] = {}
+
+    def forget(self) -> None:
+        """After a failover, an ID can belong to another event."""
+        self._keys.clear()
+
+    def order(self, partition: int, held: Sequence[Delivery], enough: int) -> tuple[Order, str]:
+        """Also return the first ID in the stream."""
+        summary = self.reader.summary(partition)
+        only_these = (len(held), len(held), held[0].entry.id, held[-1].entry.id)
+        if summary[:4] == only_these or not held[0].group.options.ordered:
+            self._keys.pop(partition, None)
+            return Order(list(held[:enough]), []), summary.first_in_stream
+        return order(held, self._walk(partition, held), enough), summary.first_in_stream
+
+    def _walk(self, partition: int, held: Sequence[Delivery]) -> Iterator[Pending]:
+        held_ids, me = {delivery.entry.id for delivery in held}, self.reader.consumer
+        known, start, count = self._keys.get(partition, {}), "-", _FIRST_PAGE
+        remembered = self._keys[partition] = {}
+        while True:
+            page = self.reader.owners(partition, start, held[-1].entry.id, count)
+            others = [id_ for id_, owner in page if owner != me or id_ not in held_ids]
+            keys = self.reader.order_keys(partition, [id_ for id_ in others if id_ not in known])
+            keys |= {id_: known[id_] for id_ in others if id_ in known}
+            remembered.update((id_, key) for id_, key in keys.items() if key is not None)
+            for entry_id, _ in page:
+                key = keys.get(entry_id, b"")
+                # A deleted entry cannot be claimed, so whoever has it in flight may complete it.
+                ours = entry_id not in keys or (key is None and entry_id in held_ids)
+                yield Pending(entry_id, ours, key)
+            if len(page) < count:
+                return
+            start, count = f"({page[-1][0]}", _LATER_PAGES

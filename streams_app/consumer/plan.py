@@ -1,0 +1,119 @@
+"""Decide, without touching anything, which events run now and in which batches."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from streams_app.consumer.delivery import Delivery, Run
+from streams_app.consumer.outcome import Kind, Outcome, already_applied, in_its_turn
+from streams_app.core.declarations import matches
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subscription:
+    starts_at: int | None = None
+    """For a group with `start="new"`."""
+    other_types: Sequence[str] = ()
+    """What a newer release handles, though this one may not."""
+
+    def wants(self, delivery: Delivery) -> bool:
+        message = delivery.message
+        if message is None:
+            return True
+        if self.starts_at is not None and message.time < self.starts_at:
+            return False
+        return bool(delivery.handler or delivery.error) or matches(message.type, self.other_types)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredState:
+    """What is known about some deliveries besides themselves."""
+
+    subscription: Subscription = Subscription()
+    identities: Collection[str] = ()
+    """Those that have a row already."""
+    occupied_queues: Collection[int] = ()
+    applied: Collection[Delivery] = ()
+    """Those known to be duplicates. The executor finds any others."""
+    busy_keys: Collection[bytes] = ()
+    defers_all: bool = False
+
+    def defers(self, delivery: Delivery) -> bool:
+        if self.defers_all or (self.occupied_queues and delivery.queue in self.occupied_queues):
+            return True
+        if self.busy_keys and delivery.key in self.busy_keys:
+            return True
+        return delivery.error is None and (delivery.redelivered or delivery.handler is None)
+
+
+class Plan(NamedTuple):
+    outcomes: list[Outcome]
+    """For the events that need no handler now."""
+    runs: list[Run]
+
+
+def plan(deliveries: Sequence[Delivery], state: StoredState) -> Plan:
+    """`deliveries` are in stream order, and none has an earlier entry pending for its key."""
+    skipped, stored, applied, rest = Run(), Run(), Run(), Run()
+    for delivery in deliveries:
+        if not state.subscription.wants(delivery):
+            skipped.append(delivery)
+        elif state.identities and delivery.identity in state.identities:
+            stored.append(delivery)
+        elif delivery in state.applied:
+            applied.append(delivery)
+        else:
+            rest.append(delivery)
+    # A key goes to its queue whole: an earlier event that failed later would end up behind.
+    deferred, (rest,) = _part([rest], {d.queue for d in rest if state.defers(d)})
+    outcomes = [
+        Outcome(Kind.SKIPPED, skipped, "is not for this group"),
+        Outcome(Kind.DUPLICATE, stored, "is already stored"),
+        already_applied(applied),
+        in_its_turn(deferred),
+    ]
+    return Plan([outcome for outcome in outcomes if outcome.deliveries], batched(rest))
+
+
+def defer_behind(held: Iterable[Delivery], runs: Iterable[Run]) -> Plan:
+    """The rest of a plan, now that these events hold their keys."""
+    deferred, left = _part(list(runs), {delivery.queue for delivery in held})
+    return Plan([in_its_turn(deferred)] if deferred else [], [run for run in left if run])
+
+
+def _part(runs: list[Run], queues: set[int]) -> tuple[Run, list[Run]]:
+    if not queues:
+        return [], runs
+    taken = [delivery for run in runs for delivery in run if delivery.queue in queues]
+    return taken, [[d for d in run if d.queue not in queues] for run in runs]
+
+
+def _fact(delivery: Delivery) -> tuple[int, int] | None:
+    """What no two events of a batch may share. None for an event that has to run alone."""
+    if delivery.dedup_row is None or delivery.attempt > 1 or delivery.applies_anyway:
+        return None
+    return delivery.dedup_row[:2]
+
+
+def batched(deliveries: Sequence[Delivery]) -> list[Run]:
+    """A batch passes over other events, but never over one with any of its own keys."""
+    runs, waiting = [], deque(deliveries)
+    while waiting:
+        first = waiting.popleft()
+        runs.append(run := [first])
+        size = first.handler and first.handler.batch
+        if not size or not (fact := _fact(first)):
+            continue
+        facts, passed, passed_keys = {fact}, Run(), set[bytes]()
+        while waiting and len(run) < size:
+            other = waiting.popleft()
+            fact = _fact(other) if other.handler is first.handler else None
+            if fact and fact not in facts and not (passed_keys and other.key in passed_keys):
+                run.append(other)
+                facts.add(fact)
+            else:
+                passed.append(other)
+                passed_keys.add(other.key)
+        waiting.extendleft(reversed(passed))
+    return runs

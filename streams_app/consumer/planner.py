@@ -1,0 +1,60 @@
+"""Look up what `plan` needs to know."""
+
+from collections.abc import Collection, Sequence
+
+from streams_app.consumer import dedup, key_queue
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.plan import Plan, StoredState, Subscription, batched, plan
+from streams_app.core import clock
+from streams_app.core.declarations import Group
+from streams_app.db import catalog, inbox
+
+
+class Planner:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._starts_at: int | None = None
+        if group.options.start == "new":
+            record = catalog.group_record(group.stream.name, group.name).first()
+            if record and record.registered_at:
+                # A flat entry's time has only milliseconds.
+                self._starts_at = clock.to_instant(record.registered_at) // 1000 * 1000
+
+    def plan(
+        self,
+        deliveries: Sequence[Delivery],
+        busy_keys: Collection[bytes] = (),
+        *,
+        defer_all: bool = False,
+    ) -> Plan:
+        if not deliveries or deliveries[0].row is not None:
+            dedup.prepare(deliveries)
+            return Plan([], batched(deliveries))
+        subscription = self._subscription(deliveries)
+        wanted = list(filter(subscription.wants, deliveries))
+        # In one tight loop this costs half of what it does between round trips.
+        dedup.prepare(wanted)
+        identities, occupied = self._stored(wanted)
+        state = StoredState(
+            subscription=subscription,
+            identities=identities,
+            occupied_queues=occupied,
+            applied=set(dedup.duplicates([d for d in wanted if defer_all or d.redelivered])),
+            busy_keys=busy_keys,
+            defers_all=defer_all,
+        )
+        return plan(deliveries, state)
+
+    def _subscription(self, deliveries: Sequence[Delivery]) -> Subscription:
+        # Asked after the read: a newer release may have subscribed a moment ago.
+        unknown = any(d.handler is None and d.error is None for d in deliveries)
+        other_types = catalog.wanted_types(self.group) if unknown else ()
+        return Subscription(starts_at=self._starts_at, other_types=other_types)
+
+    def _stored(self, deliveries: Sequence[Delivery]) -> tuple[set[str], set[int]]:
+        group = self.group
+        if deliveries and inbox.has_stored_events(
+            group.options.using, group.stream.name, group.name
+        ):
+            return key_queue.find(deliveries)
+        return set(), set()

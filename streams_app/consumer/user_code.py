@@ -1,0 +1,209 @@
+"""Call a handler or its `on_dead`: in a fresh context, under a deadline, and in a transaction."""
+
+import asyncio
+import inspect
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, NamedTuple
+
+from asgiref.sync import async_to_sync
+from django.core.cache import caches
+from django.db import OperationalError, connections, transaction
+
+from streams_app.consumer.delivery import Run
+from streams_app.consumer.failure import Failure
+from streams_app.db.connections import close, close_connections
+from streams_app.db.errors import DATABASE_ERRORS
+from streams_app.db.sqlite import is_busy
+from streams_app.db.transactions import transaction_is_doomed
+from streams_app.errors import NotCommitted, Superseded
+from streams_app.outbox.write import handler_alias
+
+logger = logging.getLogger("streams_app")
+
+USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
+DISCONNECTS_BEFORE_FAILURE = 3
+_CANNOT_COMMIT = (
+    "The handler returned, but its transaction cannot commit. It may have swallowed a "
+    "database error: put the statement that can fail in its own transaction.atomic()."
+)
+_CLOSED = (
+    "The handler called connection.close() or connections.close_all(), which rolled its "
+    "transaction back. Remove the call, or give the handler atomic=False."
+)
+_HOOK_FAILED = "%s committed, but its on_commit hook failed:\n%s"
+
+
+class UserCodeFailed(Exception):
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class Abandoned(BaseException):
+    """The watchdog has taken a call's events away, so its thread must do nothing more."""
+
+
+class Call:
+    awaitable: Any = None
+    task: "asyncio.Task[Any] | None" = None
+    submitted_at = math.inf
+    """When it was given to the event loop."""
+    abandoned = False
+
+    def __init__(self, run: Run, *, is_on_dead: bool = False) -> None:
+        assert run[0].handler is not None
+        self.run = run
+        self.handler = run[0].handler
+        self.is_on_dead = is_on_dead
+        self.thread = threading.current_thread()
+        self.deadline = time.monotonic() + self.handler.timeout
+
+    def invoke(self, function: Callable[..., Any], *arguments: Any) -> None:
+        result = function(*arguments)
+        if result is not None and inspect.isawaitable(result):
+            self.awaitable, self.submitted_at = result, time.monotonic()
+            # Django's async ORM calls come back to this thread, and so to its transaction.
+            async_to_sync(self._await)()
+
+    async def _await(self) -> None:
+        self.task = asyncio.current_task()
+        if not self.abandoned:
+            await self.awaitable
+
+
+class OwnWrites(NamedTuple):
+    """What commits together with user code."""
+
+    first: Callable[[Any], object]
+    are_intact: Callable[[], object]
+    """MySQL rolls a whole transaction back on a deadlock, and user code may swallow the error."""
+    last: Callable[[], object] = tuple
+
+
+def _keep_open() -> None:
+    """Stands in for what `close_old_connections()` calls, which would close a transaction."""
+
+
+def _base_context(alias: str) -> Context:
+    context = Context()
+    context.run(handler_alias.set, alias)
+    # Django keeps cache clients in the context, so each event would otherwise connect anew.
+    for name in caches.settings:
+        with suppress(Exception):
+            context.run(caches.__getitem__, name)
+    return context
+
+
+class Caller:
+    """Raises `UserCodeFailed` for the code's own errors, and a database error for an outage."""
+
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+        self.current: Call | None = None
+        self._lock = threading.Lock()
+        self._context: Context | None = None
+        self._disconnects: Counter[str] = Counter()
+
+    def call(self, call: Call, function: Callable[[], None], writes: OwnWrites | None) -> None:
+        """Without `writes` there is no transaction."""
+        if self._context is None:  # Made late, because asgiref ties its values to a thread.
+            self._context = _base_context(self.alias)
+        self.current = call
+        try:
+            if writes is None:
+                self._context.copy().run(self._in_autocommit, call, function)
+            else:
+                self._context.copy().run(self._in_transaction, call, function, writes)
+        finally:
+            with self._lock:
+                self.current = None
+            if call.abandoned:
+                raise Abandoned
+
+    def abandon(self, call: Call) -> bool:
+        """From another thread. False if the call has ended meanwhile."""
+        with self._lock:
+            if self.current is call:
+                self.current, call.abandoned = None, True
+            return call.abandoned
+
+    def _in_transaction(self, call: Call, function: Callable[[], None], writes: OwnWrites) -> None:
+        connection: Any = connections[self.alias]
+        nested, committed = connection.in_atomic_block, list[None]()
+        session, closed_by_user = None, False
+        connection.close_if_unusable_or_obsolete = _keep_open
+        try:
+            with transaction.atomic(using=self.alias):
+                # Ahead of the user's hooks, because a failing one raises after the commit.
+                connection.on_commit(lambda: committed.append(None))
+                writes.first(connection)
+                session, connection.errors_occurred = connection.connection, False
+                try:
+                    function()
+                finally:
+                    closed_by_user = connection.closed_in_transaction
+                if closed_by_user or transaction_is_doomed(connection):
+                    raise NotCommitted(_CANNOT_COMMIT)
+                if connection.errors_occurred and not writes.are_intact():
+                    raise NotCommitted("The database rolled back in the middle of the handler.")
+                if nested:
+                    connection.check_constraints()
+                if call.abandoned:
+                    raise Abandoned
+                writes.last()
+        except USER_ERRORS as error:
+            if committed:
+                text = Failure.of(error, call.run[0]).traceback
+                logger.error(_HOOK_FAILED, call.handler.name, text)
+            elif session is None or isinstance(error, Superseded):
+                raise
+            elif closed_by_user:
+                raise UserCodeFailed(NotCommitted(_CLOSED)) from error
+            else:
+                raise self.classify(call.run, error, session) from error
+        finally:
+            del connection.close_if_unusable_or_obsolete
+
+    def _in_autocommit(self, call: Call, function: Callable[[], None]) -> None:
+        connection: Any = connections[self.alias]
+        nested = connection.in_atomic_block
+        try:
+            try:
+                function()
+            finally:
+                if left_open := not (nested or connection.autocommit or not connection.connection):
+                    close(connection)
+            if left_open:
+                raise NotCommitted("The handler switched autocommit off, and left it off.")
+        except USER_ERRORS as error:
+            raise self.classify(call.run, error) from error
+
+    def classify(self, run: Run, error: BaseException, session: Any = None) -> BaseException:
+        """Tell an outage from a failure of the user code that had `session` open."""
+        connection = connections[self.alias]
+        if is_busy(error):
+            raise error
+        if session is None:
+            lost = isinstance(error, DATABASE_ERRORS) and (
+                connection.connection is None or not connection.is_usable()
+            )
+        else:
+            # After a failed rollback Django closes the connection, and may have opened another.
+            lost = connection.connection is not session or not connection.is_usable()
+        if not lost:
+            return UserCodeFailed(error)
+        # An outage uses no attempt, but code that kills its own connection must not loop. If the
+        # database is really down, the halves of a batch will find that out.
+        if len(self._disconnects) > 1000:
+            self._disconnects.clear()
+        self._disconnects[run[0].identity] += len(run) == 1
+        if len(run) == 1 and self._disconnects[run[0].identity] < DISCONNECTS_BEFORE_FAILURE:
+            return OperationalError("the connection to the database was lost while a handler ran")
+        close_connections()
+        return UserCodeFailed(error)

@@ -1,0 +1,103 @@
+"""The database's record of streams and groups, which outlives both Redis and any one release."""
+
+from collections.abc import Iterable
+
+from django.db.models import QuerySet
+
+from streams_app.core import clock
+from streams_app.core.declarations import Group, StreamOptions, registry
+from streams_app.core.hashing import UNPARTITIONED, hash64
+from streams_app.db.aliases import home_alias
+from streams_app.db.leases import WORKER_PREFIX, live_leases
+from streams_app.db.transactions import guarded_transaction
+from streams_app.models import GroupRecord, StreamRecord
+
+_REMEMBERED_RELEASES = 20
+
+
+def stream_records() -> QuerySet[StreamRecord]:
+    return StreamRecord.objects.using(home_alias())
+
+
+def group_records() -> QuerySet[GroupRecord]:
+    return GroupRecord.objects.using(home_alias())
+
+
+def group_identity(stream: str, group: str) -> int:
+    return hash64(f"{stream}\0{group}")
+
+
+def group_record(stream: str, group: str) -> QuerySet[GroupRecord]:
+    return group_records().filter(identity=group_identity(stream, group))
+
+
+def partitions_ever(record: StreamRecord) -> list[int]:
+    return [UNPARTITIONED] * record.was_unpartitioned + list(range(record.most_partitions))
+
+
+def partitions_by_stream() -> dict[str, list[int]]:
+    return {record.name: partitions_ever(record) for record in stream_records().order_by("name")}
+
+
+def known_groups(stream: str) -> set[str]:
+    return set(group_records().filter(stream=stream).values_list("name", flat=True))
+
+
+def record_stream(stream: StreamOptions, partitions: int) -> None:
+    record = stream_records().filter(name=stream.name)
+    with guarded_transaction(home_alias()):
+        new = StreamRecord(name=stream.name, keep=stream.keep)
+        stream_records().bulk_create([new], ignore_conflicts=True)
+        if stream.name in registry.streams:
+            record.update(keep=stream.keep)
+        if partitions == 1:
+            record.update(was_unpartitioned=True)
+        else:
+            record.filter(most_partitions__lt=partitions).update(most_partitions=partitions)
+
+
+def record_seen_groups(stream: str, names: Iterable[str]) -> None:
+    new = [GroupRecord(identity=group_identity(stream, n), stream=stream, name=n) for n in names]
+    if new:
+        with guarded_transaction(home_alias()):
+            group_records().bulk_create(new, ignore_conflicts=True)
+
+
+def _record_group(group: Group, *, deploying: bool) -> None:
+    with guarded_transaction(home_alias()):
+        record_seen_groups(group.stream.name, [group.name])
+        record = group_record(group.stream.name, group.name).select_for_update().get()
+        record.registered_at = record.registered_at or clock.now()
+        # An old worker that restarts during a deploy must not undo the new release's handlers.
+        outdated = group.subscriptions in record.earlier_subscriptions and not deploying
+        if group.subscriptions != record.subscriptions and not outdated:
+            earlier = [*record.earlier_subscriptions, record.subscriptions]
+            record.earlier_subscriptions = earlier[-_REMEMBERED_RELEASES:]
+            record.subscriptions = group.subscriptions
+        record.save()
+
+
+def record_declarations(groups: Iterable[Group], *, deploying: bool = False) -> None:
+    """`deploying` says that this code is the current release, even if it is a rollback."""
+    for stream in list(registry.streams.values()):
+        record_stream(stream, stream.partitions)
+    for group in groups:
+        _record_group(group, deploying=deploying)
+
+
+def live_workers() -> dict[tuple[str, str], dict[str, list[str]]]:
+    """For each (stream, group), the subscriptions of each live worker, by its name."""
+    found: dict[tuple[str, str], dict[str, list[str]]] = {}
+    workers = live_leases(home_alias()).filter(name__startswith=WORKER_PREFIX)
+    for name, serves in workers.values_list("name", "serves"):
+        for stream, group, subscriptions in serves:
+            found.setdefault((stream, group), {})[name.removeprefix(WORKER_PREFIX)] = subscriptions
+    return found
+
+
+def wanted_types(group: Group) -> list[str]:
+    """What the current release or any live worker of the group subscribes to."""
+    key = (group.stream.name, group.name)
+    current = group_record(*key).values_list("subscriptions", flat=True)
+    lists = [*current, *live_workers().get(key, {}).values()]
+    return sorted({pattern for patterns in lists for pattern in patterns})

@@ -1,0 +1,51 @@
+"""Per-minute counts for the admin's charts. They are kept in memory and saved now and then."""
+
+import threading
+import time
+from collections import Counter
+
+from django.db.models import F, Sum
+
+from streams_app.db.aliases import home_alias
+from streams_app.models import Tally
+
+HOUR = 60
+_lock = threading.Lock()
+_unsaved: Counter[tuple[int, str, str, str]] = Counter()
+
+
+def this_minute() -> int:
+    return int(time.time() // 60)
+
+
+def add(stream: str, group: str, outcome: str, count: int = 1) -> None:
+    with _lock:
+        _unsaved[this_minute(), stream, group, outcome] += count
+
+
+def save() -> None:
+    with _lock:
+        batch = dict(_unsaved)
+    rows = Tally.objects.using(home_alias())
+    for key, count in batch.items():
+        named = dict(zip(("minute", "stream", "group", "outcome"), key, strict=True))
+        row = rows.filter(**named).values_list("id", flat=True).first()
+        if row is None:
+            rows.create(count=count, **named)
+        else:
+            rows.filter(id=row).update(count=F("count") + count)
+        with _lock:
+            _unsaved[key] -= count
+            if not _unsaved[key]:
+                del _unsaved[key]
+
+
+def last_hour() -> dict[tuple[str, str, str], list[int]]:
+    """Sixty counts, oldest first, for each (stream, group, outcome)."""
+    first = this_minute() - HOUR + 1
+    rows = Tally.objects.using(home_alias()).filter(minute__range=(first, first + HOUR - 1))
+    series: dict[tuple[str, str, str], list[int]] = {}
+    totals = rows.values_list("stream", "group", "outcome", "minute").annotate(total=Sum("count"))
+    for stream, group, outcome, minute, total in totals:
+        series.setdefault((stream, group, outcome), [0] * HOUR)[minute - first] = int(total)
+    return series

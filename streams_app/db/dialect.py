@@ -1,0 +1,117 @@
+"""What a database must say in its own words. The defaults suit those that need nothing special."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from streams_app.core.chunks import MIB
+from streams_app.db.statements import ROWS_PER_STATEMENT, insert_rows, numbers
+from streams_app.models import ProcessedEvent
+
+T = TypeVar("T")
+LOCK_WAIT = 1
+"""Seconds that a worker waits for a rival's lock before it turns to other events."""
+PROCESSED = ProcessedEvent._meta.db_table
+
+
+class DedupRow(NamedTuple):
+    """The columns of a `ProcessedEvent` that differ within a batch."""
+
+    business_hash: int
+    scope_hash: int
+    data_hash: int
+    generated_id: bool
+    type: str
+    business_id: str
+    event_id: str
+    attempt: int
+    key_hash: int
+
+
+DEDUP_COLUMNS = " ".join([*DedupRow._fields, "stream", "group", "processed_at"])
+Shared = tuple[str, str, int]
+"""The stream, group and time of a batch of dedup rows."""
+
+
+def idle_limit(timeout: float, users_limit: float) -> float:
+    """Seconds that a transaction may idle. A user's limit of 0 means none."""
+    # The margin lets a live worker's own watchdog act, and report, first.
+    return min(timeout + 2, users_limit or math.inf)
+
+
+def once_per_session(connection: Any, read: Callable[[Any], T]) -> T:
+    """Remember what `read` says of the session's settings, before we have changed any."""
+    session, value = getattr(connection, "streams_session", (None, None))
+    if session is None or session is not connection.connection:
+        value = read(connection)
+        connection.streams_session = (connection.connection, value)
+    return value  # type: ignore[return-value]
+
+
+class Dialect(ABC):
+    now: str
+    """The server's clock, in microseconds since the epoch."""
+    quote = '"'
+    byte_length = "OCTET_LENGTH"
+    largest_stored_entry = 64 * MIB
+
+    def columns(self, names: str) -> str:
+        return ", ".join(f"{self.quote}{name}{self.quote}" for name in names.split())
+
+    @abstractmethod
+    def may_write(self, connection: Any, table: str) -> bool:
+        """False on a replica, and for a user who may only read."""
+
+    @abstractmethod
+    def is_lock_error(self, error: BaseException) -> bool:
+        """Whether the statement lost to another transaction, on a connection that still works."""
+
+    @abstractmethod
+    def is_setup_error(self, error: BaseException) -> bool:
+        """Whether a grant, a table or a column is missing."""
+
+    @abstractmethod
+    def cut_off(self, connection: Any) -> None:
+        """End a connection's transaction and free its locks, while another thread is using it."""
+
+    def take_write_lock(self, connection: Any) -> None:
+        """For a transaction that will read and then write."""
+        return
+
+    def set_limits(self, connection: Any, timeout: float) -> None:
+        """Let this transaction neither wait long for a frozen process nor, frozen, hold others."""
+        return
+
+    def restore_lock_wait(self, connection: Any) -> None:
+        """Let user code inside such a transaction wait for locks as it usually would."""
+        return
+
+    def restore_session(self, connection: Any) -> None:
+        """Undo any limit that outlives its transaction."""
+        return
+
+    def has_aborted(self, connection: Any) -> bool:
+        """Whether the server has given up the transaction, unknown to Django."""
+        return False
+
+    def insert_dedup(
+        self, connection: Any, rows: Sequence[DedupRow], shared: Shared, timeout: float
+    ) -> bool:
+        """Insert the missing rows and say whether all were. User code may run straight after."""
+        template, inserted = self._dedup_template(connection), 0
+        for start in range(0, len(rows), ROWS_PER_STATEMENT):
+            chunk = rows[start : start + ROWS_PER_STATEMENT]
+            inserted += insert_rows(connection, template, [row + shared for row in chunk])
+        return inserted == len(rows)
+
+    def _dedup_template(self, connection: Any) -> str:
+        return (
+            f"INSERT INTO {PROCESSED} ({self.columns(DEDUP_COLUMNS)}) VALUES {{}} "
+            "ON CONFLICT (business_hash, scope_hash) DO NOTHING"
+        )
+
+    def number_rows(self, ids: Sequence[int], first: int) -> tuple[str, str]:
+        """For an UPDATE: an expression that counts these rows from `first`, and its WHERE."""
+        cases = " ".join([f"WHEN {row:d} THEN {place}" for place, row in enumerate(ids)])
+        return f"{first:d} + CASE id {cases} END", f"WHERE id IN ({numbers(ids)})"

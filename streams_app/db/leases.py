@@ -1,0 +1,99 @@
+"""Expiring locks in the database, where losing Redis cannot release them."""
+
+import os
+import socket
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from django.db.models import QuerySet
+
+from streams_app.db.clock import DatabaseNow
+from streams_app.db.transactions import guarded_transaction
+from streams_app.models import Lease
+
+RELAY = "relay"
+WORKER_PREFIX = "worker:"
+
+
+def live_leases(alias: str) -> QuerySet[Lease]:
+    return Lease.objects.using(alias).filter(expires_at__gt=DatabaseNow())
+
+
+def this_machine() -> str:
+    """The same for two processes only if they see the same process IDs. Empty if unknown."""
+    host = socket.gethostname()[:150]
+    if sys.platform == "darwin":
+        return f"{host} {uuid.getnode()}"
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{host} {boot} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return ""
+
+
+def _has_died(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        return False
+    # A killed supervisor leaves its children as zombies, where a container has no init.
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    return False
+
+
+def _holder_has_died(lease: Lease) -> bool:
+    return bool(lease.machine) and lease.machine == this_machine() and _has_died(lease.pid)
+
+
+def dead_workers_here(alias: str) -> list[str]:
+    """The leases of this machine's workers that died without giving them up."""
+    held = live_leases(alias).filter(name__startswith=WORKER_PREFIX, machine=this_machine())
+    return [lease.name for lease in held if _holder_has_died(lease)]
+
+
+class HeldLease:
+    def __init__(self, alias: str, name: str, seconds: float, serves: Any = ()) -> None:
+        self.alias = alias
+        self.name = name
+        self.seconds = seconds
+        self.serves = list(serves)
+        self.token = uuid.uuid4().hex
+        self._row = Lease.objects.using(alias).filter(name=name)
+
+    def acquire(self) -> bool:
+        """Take the lease if it is free or ours, always under a new token."""
+        current = self._row.annotate(now=DatabaseNow()).first()
+        if current is None:
+            vacant = Lease(name=self.name, token="", pid=0, expires_at=0)
+            with guarded_transaction(self.alias):
+                Lease.objects.using(self.alias).bulk_create([vacant], ignore_conflicts=True)
+            return self.acquire()
+        live = current.expires_at > current.now and not _holder_has_died(current)
+        if live and current.token != self.token:
+            return False
+        self.token = uuid.uuid4().hex
+        unchanged = self._row.filter(token=current.token, expires_at=current.expires_at)
+        return bool(
+            unchanged.update(
+                token=self.token,
+                machine=this_machine(),
+                pid=os.getpid(),
+                serves=self.serves,
+                expires_at=DatabaseNow(self.seconds),
+            )
+        )
+
+    def renew(self) -> bool:
+        return bool(self._row.filter(token=self.token).update(expires_at=DatabaseNow(self.seconds)))
+
+    def release(self) -> None:
+        self._row.filter(token=self.token).update(token="", expires_at=DatabaseNow(-1))
+
+    def expiry(self) -> Any:
+        return self._row.values_list("expires_at", flat=True).first()

@@ -1,0 +1,124 @@
+"""Write, select and mark outbox rows."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper as Connection
+from django.db.models import BooleanField
+from django.db.models.expressions import RawSQL
+
+from streams_app.core.codec import Message
+from streams_app.db.dialect import Dialect
+from streams_app.db.dialects import dialect_of
+from streams_app.db.statements import execute_hot, fetch, fetch_hot, insert_rows, numbers
+from streams_app.db.transactions import take_write_lock
+from streams_app.models import Lease, OutboxEvent
+
+OUTBOX = OutboxEvent._meta.db_table
+LEASE = Lease._meta.db_table
+State = OutboxEvent.State
+LARGE_PAYLOAD = 4096
+_MESSAGE_COLUMNS = ["event_id", *Message._fields[1:]]
+
+
+@cache
+def _outbox_insert(dialect: Dialect) -> str:
+    rest = "stream created_at key_hash business_hash partitions state partition position"
+    columns = dialect.columns(" ".join([*_MESSAGE_COLUMNS, rest]))
+    return f"INSERT INTO {OUTBOX} ({columns}) VALUES {{}}"
+
+
+def insert_outbox(connection: Connection, rows: Sequence[Sequence[Any]]) -> None:
+    insert_rows(connection, _outbox_insert(dialect_of(connection)), rows)
+
+
+def _holds_lease(connection: Connection, *, lock: bool) -> str:
+    # The lock makes a takeover wait for this statement, so the new relay sees all of its effect.
+    suffix = " FOR UPDATE" if lock and connection.features.has_select_for_update else ""
+    return f"EXISTS (SELECT 1 FROM {LEASE} WHERE name = 'relay' AND token = %s{suffix})"
+
+
+def holds_relay_lease(alias: str, token: str) -> RawSQL:
+    """A filter that lets a single-statement write through only for the current relay."""
+    sql = _holds_lease(connections[alias], lock=True)
+    return RawSQL(sql, (token,), output_field=BooleanField())
+
+
+@cache
+def _ready_query(dialect: Dialect, limit: int) -> str:
+    size = f"{dialect.byte_length}(data) + {dialect.byte_length}(previous)"
+    message = [
+        f"CASE WHEN {size} <= {LARGE_PAYLOAD} THEN {name} END AS {name}"
+        if name in ("data", "previous")
+        else dialect.columns(name)
+        for name in _MESSAGE_COLUMNS
+    ]
+    columns = f"state, position, id, partitions, {', '.join(message)}, {size} AS size"
+    partition = dialect.columns("partition")
+    due = {State.SCHEDULED: f" AND position <= {dialect.now}"}
+    return " UNION ALL ".join(
+        f"SELECT * FROM (SELECT {columns} FROM {OUTBOX} "
+        f"WHERE state = {state:d} AND stream = %s AND {partition} = 0{due.get(state, '')} "
+        f"ORDER BY position, id LIMIT {limit:d}) AS state_{state:d}"
+        for state in (State.LOST, State.UNSENT, State.SCHEDULED)
+    )
+
+
+def select_ready(alias: str, stream: str, limit: int, token: str | None) -> list[Any]:
+    """The first lost, unsent and due rows, from one snapshot. Large payloads come as NULL.
+
+    With a `token`, nothing is returned unless its relay held the lease in that same snapshot,
+    which proves that what the relay remembers of earlier rows is still true.
+    """
+    connection = connections[alias]
+    sql, params = _ready_query(dialect_of(connection), limit), [stream] * 3
+    if token is not None:
+        sql = f"SELECT * FROM ({sql}) AS ready WHERE {_holds_lease(connection, lock=False)}"
+        params.append(token)
+    return fetch_hot(connection, sql, params)
+
+
+def next_backlog(alias: str, state: int, stream: str | None) -> tuple[int, str, int] | None:
+    """Skip along the index to the next (state, stream) with rows to send, and its wait if any."""
+    connection = connections[alias]
+    dialect = dialect_of(connection)
+    columns = f"state, stream, position - {dialect.now}"
+    order = dialect.columns("state stream partition position")
+    params: list[Any] = []
+    if stream is None:
+        where = f"state > {state:d} AND state < {State.SENT:d}"
+    else:
+        where, params = f"state = {state:d} AND stream > %s", [stream]
+    sql = f"SELECT {columns} FROM {OUTBOX} WHERE {where} ORDER BY {order} LIMIT 1"
+    return next(iter(fetch(connection, sql, params)), None)
+
+
+def still_scheduled(alias: str, ids: Sequence[int]) -> set[int]:
+    """Of these due rows, the ones that no open transaction is cancelling."""
+    connection = connections[alias]
+    take_write_lock(connection)
+    sql = f"SELECT id FROM {OUTBOX} WHERE id IN ({numbers(ids)}) AND state = {State.SCHEDULED:d}"
+    if connection.features.has_select_for_update:
+        sql += " FOR UPDATE"
+    if connection.features.has_select_for_update_skip_locked:
+        sql += " SKIP LOCKED"
+    return {row[0] for row in fetch(connection, sql)}
+
+
+def mark_sent(alias: str, ids: Sequence[int], partition: int, first: int, token: str) -> bool:
+    """Give the rows consecutive positions from `first`. False means that the lease is gone."""
+    connection = connections[alias]
+    dialect = dialect_of(connection)
+    if list(ids) == list(range(ids[0], ids[0] + len(ids))):
+        position, rows = f"id + {first - ids[0]:d}", f"WHERE id BETWEEN {ids[0]:d} AND {ids[-1]:d}"
+    else:
+        position, rows = dialect.number_rows(ids, first)
+    sql = (
+        f"UPDATE {OUTBOX} SET state = {State.SENT:d}, "
+        f"{dialect.columns('partition')} = {partition:d}, position = {position}, "
+        f"first_position = COALESCE(first_position, {position}) "
+        f"{rows} AND {_holds_lease(connection, lock=True)}"
+    )
+    return execute_hot(connection, sql, [token]) > 0

@@ -1,0 +1,138 @@
+"""PostgreSQL. Limits are set for one transaction, since PgBouncer shares sessions out."""
+
+import json
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from streams_app.db import libpq
+from streams_app.db.dialect import (
+    DEDUP_COLUMNS,
+    LOCK_WAIT,
+    PROCESSED,
+    DedupRow,
+    Dialect,
+    Shared,
+    idle_limit,
+    once_per_session,
+)
+from streams_app.db.statements import execute, execute_hot, fetch, marks, numbers
+
+_LOCK_STATES = {"55P03", "40P01", "40001"}
+_SETUP_STATES = {"42501", "42P01", "42703"}
+_IDLE, _LOCK = "idle_in_transaction_session_timeout", "lock_timeout"
+_IN_ERROR = 3
+
+
+class _Session(NamedTuple):
+    """The user's own limits, in seconds."""
+
+    idle: float
+    lock: float
+
+
+def _read_session(connection: Any) -> _Session:
+    seconds = "EXTRACT(EPOCH FROM current_setting(%s)::interval)"
+    (row,) = fetch(connection, f"SELECT {seconds}, {seconds}", (_IDLE, _LOCK))
+    return _Session(*map(float, row))
+
+
+def _milliseconds(seconds: float) -> int:
+    return min(round(seconds * 1000), 2**31 - 1)
+
+
+def _set(name: str, seconds: float) -> str:
+    return f"set_config('{name}', '{_milliseconds(seconds)}', true)"
+
+
+def _sqlstate(error: BaseException) -> str | None:
+    return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
+
+
+@lru_cache(maxsize=1024)
+def _dedup_insert(session: _Session, timeout: float, many: bool, as_script: bool) -> str:
+    """It affects one row if all were new, and none otherwise.
+
+    The limits go with the INSERT because a statement of their own costs a round trip. After the
+    wait for a rival, the handler gets the user's lock_timeout back.
+    """
+    target = f"INSERT INTO {PROCESSED} ({PostgreSQL().columns(DEDUP_COLUMNS)})"
+    ignore = "ON CONFLICT (business_hash, scope_hash) DO NOTHING"
+    idle = idle_limit(timeout, session.idle)
+    if as_script and not many:
+        # Quicker than set_config, but Django's cursors take only one statement.
+        return (
+            f"SET LOCAL {_IDLE} = {_milliseconds(idle)}; "
+            f"SET LOCAL {_LOCK} = {_milliseconds(LOCK_WAIT)}; "
+            f"{target} VALUES ({marks(12)}) {ignore}; "
+            f"SET LOCAL {_LOCK} = {_milliseconds(session.lock)}"
+        )
+    limits = f"{_set(_IDLE, idle)} || {_set(_LOCK, LOCK_WAIT)} <> ''"
+    restore = _set(_LOCK, session.lock)
+    if not many:
+        stamp = f"CASE WHEN {limits} THEN %s::bigint END"
+        return f"{target} VALUES ({marks(11)}, {stamp}) {ignore} RETURNING {restore}"
+    values = (
+        "(r->0)::bigint, (r->1)::bigint, (r->2)::bigint, (r->3)::boolean, "
+        "r->>4, r->>5, r->>6, (r->7)::int, (r->8)::bigint, %s, %s, %s"
+    )
+    return (
+        f"WITH added AS ({target} SELECT {values} FROM jsonb_array_elements(%s::jsonb) AS r "
+        f"WHERE (SELECT {limits}) {ignore} RETURNING 1) "
+        f"SELECT {restore} FROM added HAVING count(*) = %s"
+    )
+
+
+class PostgreSQL(Dialect):
+    now = "(EXTRACT(EPOCH FROM STATEMENT_TIMESTAMP()) * 1000000)::bigint"
+
+    def may_write(self, connection: Any, table: str) -> bool:
+        question = (
+            "SELECT current_setting('transaction_read_only') = 'off' "
+            "AND has_table_privilege(%s::text, 'INSERT, UPDATE')"
+        )
+        return bool(fetch(connection, question, (table,))[0][0])
+
+    def is_lock_error(self, error: BaseException) -> bool:
+        return _sqlstate(error) in _LOCK_STATES
+
+    def is_setup_error(self, error: BaseException) -> bool:
+        return _sqlstate(error) in _SETUP_STATES
+
+    def cut_off(self, connection: Any) -> None:
+        session = connection.connection
+        # Closing would free memory that the other thread is using.
+        with suppress(OSError), socket.socket(fileno=os.dup(session.fileno())) as link:
+            # The server does not notice the closed socket while it runs a statement.
+            with suppress(connection.Database.Error):
+                session.cancel()
+            link.shutdown(socket.SHUT_RDWR)
+
+    def set_limits(self, connection: Any, timeout: float) -> None:
+        idle = idle_limit(timeout, once_per_session(connection, _read_session).idle)
+        execute_hot(connection, f"SELECT {_set(_IDLE, idle)}, {_set(_LOCK, LOCK_WAIT * 3)}")
+
+    def restore_lock_wait(self, connection: Any) -> None:
+        users = once_per_session(connection, _read_session).lock
+        execute(connection, f"SELECT {_set(_LOCK, users)}")
+
+    def has_aborted(self, connection: Any) -> bool:
+        return bool(connection.connection.info.transaction_status == _IN_ERROR)
+
+    def insert_dedup(
+        self, connection: Any, rows: Sequence[DedupRow], shared: Shared, timeout: float
+    ) -> bool:
+        session = once_per_session(connection, _read_session)
+        direct, many = libpq.is_possible(connection), len(rows) > 1
+        sql = _dedup_insert(session, timeout, many, direct)
+        params = (*shared, json.dumps(rows), len(rows)) if many else rows[0] + shared
+        return (libpq.execute if direct else execute)(connection, sql, params) == 1
+
+    def number_rows(self, ids: Sequence[int], first: int) -> tuple[str, str]:
+        return f"{first - 1:d} + listed.place", (
+            f"FROM unnest('{{{numbers(ids)}}}'::bigint[]) WITH ORDINALITY AS listed (row_id, place)"
+            f" WHERE id = listed.row_id AND id BETWEEN {min(ids):d} AND {max(ids):d}"
+        )

@@ -1,0 +1,40 @@
+"""SQLite, which has one writer at a time."""
+
+from typing import Any
+
+from streams_app.db.dialect import Dialect
+from streams_app.db.statements import execute, fetch
+from streams_app.models import Lease
+
+
+def _error_name(error: BaseException) -> str:
+    return getattr(error.__cause__, "sqlite_errorname", "")
+
+
+def is_busy(error: BaseException) -> bool:
+    return _error_name(error).startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+
+
+class SQLite(Dialect):
+    now = "(CAST(ROUND((JULIANDAY('now') - 2440587.5) * 86400000) AS INTEGER) * 1000 + 999)"
+    byte_length = "LENGTH"
+
+    def may_write(self, connection: Any, table: str) -> bool:
+        read_only_uri = "mode=ro" in str(connection.settings_dict["NAME"])
+        return not read_only_uri and not fetch(connection, "PRAGMA query_only")[0][0]
+
+    def is_lock_error(self, error: BaseException) -> bool:
+        return is_busy(error)
+
+    def is_setup_error(self, error: BaseException) -> bool:
+        name = _error_name(error)
+        missing = name == "SQLITE_ERROR" and str(error).startswith("no such ")
+        return missing or name in ("SQLITE_READONLY", "SQLITE_READONLY_DIRECTORY")
+
+    def cut_off(self, connection: Any) -> None:
+        connection.connection.interrupt()
+        connection.connection.close()
+
+    def take_write_lock(self, connection: Any) -> None:
+        """SQLite waits for the lock on a transaction's first statement, but fails on an upgrade."""
+        execute(connection, f"UPDATE {Lease._meta.db_table} SET id = id WHERE 0")

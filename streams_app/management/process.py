@@ -1,0 +1,60 @@
+"""What `stream_consume` and `stream_relay` share."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from streams_app.management import arguments
+from streams_app.management.base import StreamsCommand
+from streams_app.observability import endpoint, logs
+from streams_app.observability.endpoint import Endpoint
+from streams_app.runtime.in_process import InProcess
+from streams_app.runtime.options import WorkerOptions
+from streams_app.runtime.signals import StopRequest, stop_requests
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A read keeps thousands of objects alive for a moment, which is no reason to collect."""
+    before = gc.get_threshold()
+    gc.set_threshold(20_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+class ProcessCommand(StreamsCommand):
+    """A command that runs until it is stopped. It leaves the process as it found it."""
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--burst", action="store_true", help="Do all that is ready, then exit.")
+        parser.add_argument(
+            "--listen",
+            type=arguments.address,
+            metavar="[HOST:]PORT",
+            help="Serve /healthz and /metrics. The host defaults to 127.0.0.1.",
+        )
+
+    def prepare(self) -> None:
+        """The worker checks for itself, since it can wait for a database that is starting."""
+
+    @contextmanager
+    def process(self, options: dict[str, Any]) -> Iterator[tuple[StopRequest, Endpoint | None]]:
+        with (
+            logs.shown_on_console(options["verbosity"]),
+            _collecting_seldom(),
+            stop_requests() as stop,
+            endpoint.listening(options["listen"]) as server,
+        ):
+            yield stop, server
+
+    def run_here(self, worker: WorkerOptions, options: dict[str, Any]) -> None:
+        with self.process(options) as (stop, server), ExitStack() as stack:
+            runner = InProcess(worker, stop)
+            if server:
+                stack.enter_context(server.answering_in_threads(runner.is_healthy))
+            runner.run()

@@ -1,0 +1,127 @@
+"""Wake the relay after a commit. This only saves time: the relay also polls."""
+
+import logging
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from streams_app.broker import Broker
+from streams_app.broker.notifier import QUIET_FOR, Notifier
+from streams_app.conf import get_settings
+from streams_app.core.outages import describe
+from streams_app.errors import BrokerError
+
+logger = logging.getLogger("streams_app")
+
+PAUSE_AFTER_FAILURE = 10.0
+BUSY_WITHIN = 0.003
+
+
+class _RelayWaker:
+    """The state that this process's threads share."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.idle_brokers: deque[Broker] = deque()
+        # When each set of streams last had a commit, and until when it needs no notice.
+        self.recent: dict[tuple[Any, frozenset[str]], tuple[float, float]] = {}
+        self.paused_until = 0.0
+        self.failing = False
+        self.warned_of_no_relay = False
+
+    def _borrow(self) -> Broker:
+        settings = get_settings()
+        try:
+            broker = self.idle_brokers.pop()
+        except IndexError:
+            return Broker(settings.wake_timeout)
+        return broker if broker.settings is settings else Broker(settings.wake_timeout)
+
+    def wake(self, database: Any, streams: frozenset[str]) -> None:
+        started = time.monotonic()
+        subject = (database, streams)
+        committed_at, quiet_until = self.recent.get(subject, (-1.0, 0.0))
+        if started < self.paused_until:
+            return
+        if len(self.recent) > 1000:
+            self.recent.clear()
+        if started < quiet_until:
+            self.recent[subject] = (started, quiet_until)
+            return
+        busy = started - committed_at < BUSY_WITHIN
+        self.recent[subject] = (started, started + QUIET_FOR if busy else 0.0)
+        if self.failing:
+            # One thread finds out whether Redis is back; the others do not wait with it.
+            self.paused_until = started + PAUSE_AFTER_FAILURE
+        broker = self._borrow()
+        try:
+            heard = self._notify(
+                broker, partial(Notifier(database).notify, broker, streams, busy), started
+            )
+        except Exception as error:  # The transaction has committed; nothing may raise now.
+            self.paused_until = time.monotonic() + PAUSE_AFTER_FAILURE
+            if not self.failing:
+                logger.warning("Events are safe in the outbox, but %s", describe(error))
+            self.failing = True
+            return
+        self.idle_brokers.append(broker)
+        if self.failing:
+            self.failing, self.paused_until = False, 0.0
+        if not heard and not self.warned_of_no_relay:
+            self.warned_of_no_relay = True
+            logger.warning(
+                "No relay is listening, so events wait in the outbox. "
+                "Run `manage.py stream_consume` (or `stream_relay`)."
+            )
+
+    def _notify(self, broker: Broker, notify: Callable[[], bool], started: float) -> bool:
+        reused = broker.connected
+        try:
+            return notify()
+        except BrokerError:
+            # A connection that was closed while idle fails at once, and says nothing of Redis.
+            if not reused or time.monotonic() - started > broker.timeout / 2:
+                raise
+        return notify()
+
+
+waker = _RelayWaker()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=waker.reset)
+
+
+class _CommitHook:
+    def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        self.database = connection.settings_dict["NAME"]
+        self.streams: set[str] = set()
+
+    def __call__(self) -> None:
+        waker.wake(self.database, frozenset(self.streams))
+
+
+def _under_a_test_runner() -> bool:
+    """Django's runner and pytest-django both call `setup_test_environment`, which sets this."""
+    utilities = sys.modules.get("django.test.utils")
+    return hasattr(getattr(utilities, "_TestState", None), "saved_data")
+
+
+def wake_relay_on_commit(connection: Any, stream: str) -> None:
+    if _under_a_test_runner() and not get_settings().wake_in_tests:
+        return
+    for _, hook, _ in connection.run_on_commit:
+        if type(hook) is _CommitHook:
+            hook.streams.add(stream)
+            return
+    hook = _CommitHook(connection)
+    hook.streams.add(stream)
+    # Under manual transaction management Django cannot tell us of the commit.
+    if connection.in_atomic_block or connection.get_autocommit():
+        connection.on_commit(hook)

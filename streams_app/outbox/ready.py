@@ -1,0 +1,76 @@
+"""Which outbox rows are to be sent next, and in what order."""
+
+import heapq
+from bisect import bisect_right
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+from streams_app.core.clock import SECOND
+from streams_app.core.codec import Message
+from streams_app.db.outbox import next_backlog, select_ready, still_scheduled
+from streams_app.models import OutboxEvent
+
+State = OutboxEvent.State
+BATCH = 4000
+LARGE_BYTES_PER_BATCH = 8 * 1024 * 1024
+
+
+class ReadyRow(NamedTuple):
+    id: int
+    # Where it was first sent, if this is a resend; otherwise 0.
+    first_position: int
+    partitions: int
+    message: Message
+
+
+def backlog(alias: str) -> dict[str, float]:
+    """Each stream with rows to send, and the seconds until the first is due (0 if it is)."""
+    waits: dict[str, float] = {}
+    found = next_backlog(alias, 0, None)
+    while found:
+        state, stream, wait = found
+        due_in = max(wait / SECOND, 0) if state == State.SCHEDULED else 0
+        waits[stream] = min(waits.get(stream, due_in), due_in)
+        found = next_backlog(alias, state, stream) or next_backlog(alias, state, None)
+    return waits
+
+
+def next_batch(alias: str, stream: str, token: str | None = None) -> tuple[list[ReadyRow], bool]:
+    """Lost rows in first-sent order, or else new and due rows in publish order.
+
+    The flag says whether more rows are waiting behind these.
+    """
+    by_state: dict[int, list[Any]] = {state: [] for state in State.values}
+    selected = select_ready(alias, stream, BATCH, token)
+    # Sorts by state, position and ID: SQL does not promise a subquery's order.
+    selected.sort()
+    for row in selected:
+        by_state[row[0]].append(row)
+    lost, unsent, due = by_state[State.LOST], by_state[State.UNSENT], by_state[State.SCHEDULED]
+    rows = lost or unsent
+    if due and not lost:
+        # A delayed event's time is its due time.
+        rows = list(islice(heapq.merge(unsent, due, key=lambda row: row[8]), BATCH))
+        allowed = still_scheduled(alias, [row[2] for row in due])
+        rows = [row for row in rows if row[0] == State.UNSENT or row[2] in allowed]
+    rows = _with_large_payloads(alias, rows)
+    make = Message._make
+    batch = [ReadyRow(row[2], row[1] if lost else 0, row[3], make(row[4:12])) for row in rows]
+    return batch, bool(batch) and (len(selected) > len(batch) or len(batch) == BATCH)
+
+
+def _with_large_payloads(alias: str, rows: list[Any]) -> list[Any]:
+    """Fetch the payloads that the first query left out, and cut the batch where they fill it."""
+    large = [index for index, row in enumerate(rows) if row[9] is None]
+    if not large:
+        return rows
+    sizes = list(accumulate(rows[index][12] for index in large))
+    fitting = min(bisect_right(sizes, LARGE_BYTES_PER_BATCH), 500)
+    if fitting < len(large):
+        rows, large = rows[: large[fitting]], large[:fitting]
+    payloads = OutboxEvent.objects.using(alias).filter(id__in=[rows[i][2] for i in large])
+    by_id = {row[0]: row[1:] for row in payloads.values_list("id", "data", "previous")}
+    for index in large:
+        row = rows[index]
+        rows[index] = (*row[:9], *by_id[row[2]], *row[11:])
+    return rows

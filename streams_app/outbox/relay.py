@@ -1,0 +1,168 @@
+"""Move one database's outbox to Redis. One relay leads; the others stand by."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+from django.db import connections
+
+from streams_app.broker import Broker
+from streams_app.broker.notifier import QUIET_FOR, Notifier
+from streams_app.conf import get_settings
+from streams_app.core.polling import Polling
+from streams_app.db.leases import RELAY, HeldLease
+from streams_app.errors import BrokerError, BrokerUnavailable
+from streams_app.models import Lane
+from streams_app.outbox import ready
+from streams_app.outbox.cursor import LeaseLost
+from streams_app.outbox.sender import AtHome, StreamSender
+
+POLL_EVERY = 1.0
+BURST_PAUSE = 0.02
+
+
+class Relay:
+    def __init__(
+        self,
+        alias: str,
+        pause: Callable[[float], object],
+        *,
+        burst: bool,
+        at_home: AtHome = nullcontext,
+    ) -> None:
+        self.alias = alias
+        self.pause = pause
+        self.burst = burst
+        self.at_home = at_home
+        self.broker = Broker()
+        self.notifier = Notifier(connections[alias].settings_dict["NAME"])
+        self.lease = HeldLease(alias, RELAY, get_settings().relay_lease)
+        self.leading = False
+        self._polling = Polling()
+        self.senders: dict[str, StreamSender] = {}
+        self._ready: set[str] = set()
+        self._renew_at = self._poll_at = self._due_at = 0.0
+        self._notifier_works = False
+
+    def step(self) -> bool:
+        """Do a round of work, or wait for some. Return whether any was done or is still owed."""
+        try:
+            if not self._lead():
+                self.pause(BURST_PAUSE * 5 if self.burst else self._polling.interval())
+                return self.burst and 0 in ready.backlog(self.alias).values()
+            worked = self._poll()
+            worked |= self._send()
+        except LeaseLost:
+            self.forget()
+            return True
+        self._listen()
+        return worked
+
+    def forget(self) -> None:
+        """After a database error any write may or may not have happened, so start afresh."""
+        self.leading = False
+
+    def resign(self) -> None:
+        self.leading = False
+        self.broker.close()
+        self.lease.release()
+
+    def failures(self) -> list[BaseException]:
+        return [s.outage.error for s in list(self.senders.values()) if s.outage.error is not None]
+
+    def _lead(self) -> bool:
+        now = time.monotonic()
+        if self.leading and now < self._renew_at:
+            return True
+        self._renew_at = now + self.lease.seconds / 4
+        if self.leading and self.lease.renew():
+            return True
+        self.leading, self.senders, self._poll_at = False, {}, 0.0
+        if self.lease.acquire():
+            streams = Lane.objects.using(self.alias).values_list("stream", flat=True).distinct()
+            self.senders = {name: self._sender(name) for name in streams}
+            self.leading = True
+        return self.leading
+
+    def _sender(self, stream: str) -> StreamSender:
+        return StreamSender(stream, self.broker, self.lease, self.at_home)
+
+    @contextmanager
+    def _isolated(self, sender: StreamSender) -> Iterator[None]:
+        """A stream that Redis will not take backs off alone."""
+        try:
+            yield
+        except BrokerError as error:
+            self._ready.discard(sender.stream)
+            sender.resume_at = time.monotonic() + sender.outage.failed(error)
+
+    def _poll(self) -> bool:
+        now = time.monotonic()
+        lost, watched = False, []
+        if now >= self._poll_at or self.burst:
+            self._poll_at = now + POLL_EVERY
+            self._keep_notifier()
+            for sender in self.senders.values():
+                if now >= sender.resume_at:
+                    with self._isolated(sender):
+                        lost |= sender.watch(thorough=self.burst)
+                        watched.append(sender)
+        elif now < self._due_at:
+            return False
+        waits = ready.backlog(self.alias)
+        self._ready |= {stream for stream, wait in waits.items() if not wait}
+        for sender in watched:
+            if sender.stream not in self._ready:
+                sender.outage.ended()
+        self._due_at = now + min([wait for wait in waits.values() if wait], default=POLL_EVERY * 2)
+        return lost
+
+    def _keep_notifier(self) -> None:
+        try:
+            self.notifier.keep_alive(self.broker)
+            self._notifier_works = True
+        except BrokerError as error:
+            self._notifier_works = False
+            # On a Cluster, only the notifier's own node may be down.
+            partly_up = self.broker.settings.cluster and self.broker.reaches_cluster()
+            if isinstance(error, BrokerUnavailable) and not partly_up:
+                self.resign()  # Another relay may still reach Redis.
+                raise
+
+    def _send(self) -> bool:
+        worked = False
+        for stream in sorted(self._ready):
+            if stream not in self.senders:
+                self.senders[stream] = self._sender(stream)
+            sender = self.senders[stream]
+            self._ready.discard(stream)
+            if time.monotonic() < sender.resume_at:
+                self._due_at = min(self._due_at, sender.resume_at)
+                worked |= sender.outage.error is None
+                continue
+            with self._isolated(sender):
+                sent, more = sender.send_batch()
+                sender.outage.ended()
+                worked |= sent
+                if more:
+                    self._ready.add(stream)
+        return worked
+
+    def _listen(self) -> None:
+        wait = min(self._poll_at, self._due_at, self._renew_at) - time.monotonic()
+        wait = 0 if self._ready else BURST_PAUSE if self.burst else max(wait, 0)
+        if self.burst or not self._notifier_works:
+            self.pause(wait)
+            return
+        try:
+            notified, busy = self.notifier.listen(self.broker, wait)
+        except BrokerError:
+            self._notifier_works = False
+            return
+        if busy:
+            # This gathers the producer's events into a batch. Redis cannot time so short a block.
+            self.pause(QUIET_FOR)
+        notified |= busy
+        self._ready |= notified & self.senders.keys()
+        if notified - self.senders.keys():
+            self._due_at = 0.0

@@ -1,0 +1,159 @@
+"""Send one stream's outbox rows to its Redis keys."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from django.db.models import Q
+
+from streams_app import signals
+from streams_app.broker import Broker, KeyState
+from streams_app.core.declarations import registry
+from streams_app.core.entries import to_position
+from streams_app.core.hashing import partition_numbers, partition_of
+from streams_app.core.outages import LONGEST_WAIT, Outage
+from streams_app.db import catalog, counters
+from streams_app.db.leases import HeldLease
+from streams_app.db.outbox import holds_relay_lease
+from streams_app.db.transactions import guarded_transaction
+from streams_app.models import Lane
+from streams_app.outbox import ready
+from streams_app.outbox.cursor import LeaseLost, PartitionCursor, learn_groups
+from streams_app.outbox.ready import ReadyRow
+
+logger = logging.getLogger("streams_app")
+
+REPEATED_LOSS_WITHIN = 15.0
+SETTLED_CHECK_EVERY = 4.0
+
+AtHome = Callable[[], AbstractContextManager[object]]
+"""Lends the connection for the catalog, which the relay of another alias does not keep."""
+
+
+class StreamSender:
+    def __init__(self, stream: str, broker: Broker, lease: HeldLease, at_home: AtHome) -> None:
+        self.stream = stream
+        self.at_home = at_home
+        self.broker = broker
+        self.lease = lease
+        self.outage = Outage(f"The relay for stream {stream}")
+        self.resume_at = 0.0
+        self._rows = Lane.objects.using(lease.alias).filter(stream=stream)
+        self._lost_at = -REPEATED_LOSS_WITHIN
+        self._loss_pause = 0.0
+        self._checked_settled_at = 0.0
+        self._announced_change = False
+        self._load_cursors()
+
+    def _load_cursors(self) -> None:
+        rows = list(self._rows.order_by("generation"))
+        self.cursors = {r.partition: PartitionCursor(r, self.broker, self.lease) for r in rows}
+        self.generation = rows[-1].generation if rows else 0
+        self.partitions = rows[-1].partitions if self.generation else None
+
+    def send_batch(self) -> tuple[bool, bool]:
+        """Return whether anything was done, and whether to call again at once."""
+        rows, more = ready.next_batch(self.lease.alias, self.stream, self.lease.token)
+        if not rows:
+            return False, False
+        declared = registry.streams.get(self.stream)
+        wanted = declared.partitions if declared else rows[-1].partitions
+        # Resends go back to the keys they were lost from, before any change of layout.
+        if wanted != self.partitions and not rows[0].first_position:
+            changed = self._change_layout(wanted)
+            return changed, changed
+        by_partition: dict[int, list[ReadyRow]] = defaultdict(list)
+        for row in rows:
+            by_partition[partition_of(row.message.key, self.partitions or 1)].append(row)
+        for partition, batch in by_partition.items():
+            cursor = self.cursors[partition]
+            if sent := cursor.append(batch):
+                counters.add(self.stream, "", "sent", sent)
+                signals.events_sent.send_robust(self.stream, count=sent)
+            if sent < len(batch):
+                self._recover(cursor)
+                return True, True
+        return True, more
+
+    def watch(self, *, thorough: bool) -> bool:
+        """Look for loss and advance the cursors. Return whether anything was lost."""
+        now = time.monotonic()
+        if thorough or now - self._checked_settled_at > SETTLED_CHECK_EVERY:
+            thorough, self._checked_settled_at = True, now
+        lost = False
+        for cursor in self.cursors.values():
+            if cursor.oldest or (thorough and cursor.last):
+                if state := cursor.inspect():
+                    self._advance(cursor, state)
+                else:
+                    self._recover(cursor)
+                    lost = True
+        return lost
+
+    def _advance(self, cursor: PartitionCursor, state: KeyState) -> None:
+        if cursor.oldest:
+            with self.at_home():
+                known = learn_groups(self.stream, cursor.key, state)
+            cursor.advance(state, known)
+
+    def _recover(self, cursor: PartitionCursor) -> None:
+        count = cursor.mark_lost()
+        now = time.monotonic()
+        # Partitions that go missing in the same instant are one loss.
+        if now - self._lost_at > REPEATED_LOSS_WITHIN:
+            self._loss_pause = 0.0
+        elif now - self._lost_at > 0.5 or len(self.cursors) == 1:
+            self._loss_pause = min(self._loss_pause * 2 or 0.25, LONGEST_WAIT)
+        self._lost_at, self.resume_at = now, now + self._loss_pause
+        logger.warning(
+            "Redis lost data from %s; resending %d events from the outbox", cursor.key.name, count
+        )
+        counters.add(self.stream, "", "loss")
+        counters.add(self.stream, "", "resent", count)
+        signals.loss_detected.send_robust(self.stream, count=count)
+
+    def _drained(self) -> bool:
+        with self.at_home():
+            known = catalog.known_groups(self.stream)
+        for cursor in self.cursors.values():
+            state = cursor.inspect()
+            if cursor.oldest or state is None:
+                return False
+            # A group that is newer than the cursor may still be reading what lies below it.
+            acknowledged = state.acknowledged_by_all(known | state.groups.keys())
+            newest = min(cursor.acked_through, to_position(state.last_id))
+            if state.length and acknowledged is not None and acknowledged < newest:
+                return False
+        # A later group would read old and new partitions side by side, and so out of order.
+        for cursor in self.cursors.values():
+            cursor.key.trim(cursor.acked_through, None, known)
+        return True
+
+    def _change_layout(self, partitions: int) -> bool:
+        if self.partitions is not None and not self._drained():
+            if not self._announced_change:
+                self._announced_change = True
+                logger.warning(
+                    "Stream %s changes from %d to %d partitions once its groups have caught up; "
+                    "new events wait in the outbox. If it has no group yet, start one with the "
+                    "old count, or set the old count again",
+                    *(self.stream, self.partitions, partitions),
+                )
+            return False
+        with self.at_home():
+            catalog.record_stream(registry.options_of(self.stream), partitions)
+        numbers = partition_numbers(partitions)
+        new = [Lane(stream=self.stream, partition=n, partitions=partitions) for n in numbers]
+        with guarded_transaction(self.lease.alias):
+            self._rows.bulk_create(new, ignore_conflicts=True)
+        leased = Q(holds_relay_lease(self.lease.alias, self.lease.token))
+        chosen = self._rows.filter(leased, partition__in=numbers)
+        if not chosen.update(partitions=partitions, generation=self.generation + 1):
+            raise LeaseLost
+        if self.partitions is not None:
+            logger.info("Stream %s now has %d partitions", self.stream, partitions)
+        self._announced_change = False
+        self._load_cursors()
+        return True

@@ -1,0 +1,162 @@
+"""Write events into the outbox, in the caller's transaction."""
+
+import os
+from collections.abc import Sequence
+from contextvars import ContextVar
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db import connections, router, transaction
+from django.utils import timezone
+
+from streams_app.core import chunks, clock, codec, middleware
+from streams_app.core.codec import Message
+from streams_app.core.declarations import StreamOptions
+from streams_app.core.hashing import hash64
+from streams_app.db.clock import database_now
+from streams_app.db.outbox import insert_outbox
+from streams_app.db.statements import BYTES_PER_STATEMENT, ROWS_PER_STATEMENT
+from streams_app.db.transactions import take_write_lock
+from streams_app.errors import InvalidEvent
+from streams_app.models import OutboxEvent
+from streams_app.outbox.notify import wake_relay_on_commit
+
+State = OutboxEvent.State
+_UNSENT, _SCHEDULED = State.UNSENT.value, State.SCHEDULED.value
+_DATA, _PREVIOUS = Message._fields.index("data"), Message._fields.index("previous")
+
+handler_alias: ContextVar[str | None] = ContextVar("streams_app_handler_alias", default=None)
+"""Set while a handler runs, so that what it publishes joins its transaction."""
+
+
+def choose_alias(using: str | None) -> str:
+    return using or handler_alias.get() or router.db_for_write(OutboxEvent)
+
+
+def new_event_id() -> str:
+    """A version 7 UUID. These sort by time, and cost a fraction of `uuid4()` to format."""
+    stamp, noise = f"{clock.now() // 1000:012x}", os.urandom(10).hex()
+    variant = "89ab"[int(noise[3], 16) % 4]
+    return f"{stamp[:8]}-{stamp[8:]}-7{noise[:3]}-{variant}{noise[4:7]}-{noise[7:19]}"
+
+
+def new_message(
+    event_type: object,
+    data: Any,
+    business_id: object = None,
+    key: object = None,
+    *,
+    previous: Any = None,
+    generate_from_key: bool = False,
+) -> Message:
+    event_id = new_event_id()
+    if not isinstance(event_type, str):
+        raise InvalidEvent(f"type must be a string, not {type(event_type).__name__}.")
+    fact = event_id if business_id is None else codec.clean_id(business_id, "business_id")
+    entity = fact if key is None else codec.clean_id(key, "key")
+    data_text = codec.encode_json(data)
+    previous_text = "" if previous is None else codec.encode_json(previous)
+    size = len(data_text) + len(previous_text)
+    if size > codec.MAX_DATA:
+        raise InvalidEvent(
+            f"The event's data is {size:,} bytes as JSON; the limit is 1 MiB. "
+            "Store it elsewhere and publish a reference."
+        )
+    return Message(
+        event_id,
+        codec.clean_id(event_type, "type"),
+        entity,
+        f"{entity}:{event_id}" if generate_from_key else fact,
+        clock.now(),
+        data_text,
+        previous_text,
+        middleware.current_traceparent(),
+    )
+
+
+def due_time(now: int, delay: timedelta | float | None, at: datetime | None) -> int | None:
+    """When an event is due, given the database's `now`. None means at once."""
+    if delay is not None and at is not None:
+        raise InvalidEvent("Give delay= or at=, not both.")
+    if at is None:
+        try:
+            due = now + round(clock.to_seconds(delay or 0, "delay") * clock.SECOND)
+        except (TypeError, ValueError) as error:
+            raise InvalidEvent(str(error)) from None
+    elif not isinstance(at, datetime):
+        raise InvalidEvent(f"at must be a datetime, not {type(at).__name__}.")
+    elif timezone.is_naive(at):
+        raise InvalidEvent("at has no time zone. Use django.utils.timezone.make_aware().")
+    else:
+        due = clock.to_instant(at)
+    return due if due > now else None
+
+
+def _payload_size(row: tuple[Any, ...]) -> int:
+    return len(row[_DATA]) + len(row[_PREVIOUS])
+
+
+def insert(
+    alias: str,
+    stream: StreamOptions,
+    messages: Sequence[Message],
+    scheduled: frozenset[str] | set[str] = frozenset(),
+) -> None:
+    """`scheduled` holds the IDs of the messages that must wait until their `time`."""
+    if not messages:
+        return
+    now = clock.now()
+    rows = []
+    for message in messages:
+        key_hash = hash64(message.key)
+        same = message.business_id == message.key
+        hashes = (key_hash, key_hash if same else hash64(message.business_id))
+        place = (_SCHEDULED, 0, message.time) if message.id in scheduled else (_UNSENT, 0, 0)
+        rows.append((*message, stream.name, now, *hashes, stream.partitions, *place))
+    connection = connections[alias]
+    if len(rows) > 1:
+        limits = {"most_items": ROWS_PER_STATEMENT, "most_bytes": BYTES_PER_STATEMENT}
+        statements = list(chunks.bounded(rows, _payload_size, **limits))
+    else:
+        statements = [rows]
+    if len(statements) > 1:
+        with transaction.atomic(using=alias, savepoint=False):
+            for statement in statements:
+                insert_outbox(connection, statement)
+    else:
+        # The change must not commit without its event, even if the caller swallows an error.
+        with transaction.mark_for_rollback_on_error(using=alias):
+            insert_outbox(connection, rows)
+    wake_relay_on_commit(connection, stream.name)
+
+
+def withdraw(rows: "Any") -> list[int]:
+    """Cancel those of these outbox rows that are not yet due, and return their IDs."""
+    alias = rows.db
+    with transaction.atomic(using=alias, savepoint=False):
+        take_write_lock(connections[alias])
+        scheduled = rows.filter(state=State.SCHEDULED).order_by("id")
+        locked = list(scheduled.select_for_update().values_list("id", "position"))
+        # The clock is read under the lock. The relay skips locked rows, so a row that it is
+        # sending was due before this moment.
+        now = database_now(alias) if locked else 0
+        ids = [row_id for row_id, due in locked if due > now]
+        for start in range(0, len(ids), ROWS_PER_STATEMENT):
+            chunk = OutboxEvent.objects.using(alias).filter(
+                id__in=ids[start : start + ROWS_PER_STATEMENT]
+            )
+            chunk.update(state=State.CANCELLED, position=now)
+    return ids
+
+
+def cancel(alias: str, stream: str, event_type: str, business_id: object) -> bool:
+    text = codec.clean_id(business_id, "business_id")
+    outbox = OutboxEvent.objects.using(alias)
+    with transaction.atomic(using=alias, savepoint=False):
+        take_write_lock(connections[alias])
+        # Filtering on the hash alone keeps every database on its index, and the match exact.
+        same_id = outbox.filter(business_hash=hash64(text))
+        wanted = (stream, event_type, text)
+        rows = same_id.values_list("id", "stream", "type", "business_id")
+        ids = [row[0] for row in rows if row[1:] == wanted]
+        return bool(ids and withdraw(outbox.filter(id__in=ids)))

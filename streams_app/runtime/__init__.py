@@ -1,0 +1,1 @@
+"""Processes and their threads. Start reading at `supervisor.py`, then `worker.py`."""

@@ -1,0 +1,22 @@
+from streams_app.core.declarations import Group
+from streams_app.core.hashing import partition_numbers
+from streams_app.db import catalog
+
+
+class Instructions:
+    """What the catalog asks of this process's consumers, read once for all of them."""
+
+    def __init__(self) -> None:
+        self._partitions: dict[str, list[int]] = {}
+        self._paused: set[tuple[str, str]] = set()
+
+    def refresh(self) -> None:
+        self._partitions = catalog.partitions_by_stream()
+        paused = catalog.group_records().filter(paused=True)
+        self._paused = set(paused.values_list("stream", "name"))
+
+    def partitions(self, group: Group) -> list[int]:
+        return self._partitions.get(group.stream.name) or partition_numbers(group.stream.partitions)
+
+    def is_paused(self, group: Group) -> bool:
+        return (group.stream.name, group.name) in self._paused

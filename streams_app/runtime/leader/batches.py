@@ -1,0 +1,22 @@
+"""What the housekeeping tasks share."""
+
+from typing import Any
+
+from django.db.models import QuerySet
+
+from streams_app.core import clock
+
+BATCH = 1000
+
+
+def ago(seconds: float) -> int:
+    return clock.now() - int(seconds * clock.SECOND)
+
+
+def delete_batch(rows: "QuerySet[Any]") -> bool:
+    """Return whether more may be left."""
+    ids = list(rows.order_by().values_list("id", flat=True)[:BATCH])
+    if ids:
+        # One statement, with no signals and no transaction to leave open.
+        rows.filter(id__in=ids).order_by()._raw_delete(rows.db)  # type: ignore[attr-defined]
+    return len(ids) == BATCH

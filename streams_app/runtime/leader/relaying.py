@@ -1,0 +1,97 @@
+"""The relay's and housekeeping's threads."""
+
+import threading
+import time
+from contextlib import closing, nullcontext
+from functools import partial
+
+from streams_app.conf import get_settings
+from streams_app.db.aliases import candidate_aliases, has_writable_outbox, home_alias
+from streams_app.db.connections import close_connections
+from streams_app.outbox.relay import Relay
+from streams_app.runtime.connections import ConnectionPool
+from streams_app.runtime.leader.housekeeping import Housekeeper
+from streams_app.runtime.task import Task
+
+RECHECK_ALIAS_EVERY = 30.0
+
+
+class _RelayOfAlias:
+    """Serves an alias once it has a writable outbox. A replica or a legacy database never does."""
+
+    def __init__(
+        self, alias: str, stop: threading.Event, home: ConnectionPool, burst: bool
+    ) -> None:
+        self.alias = alias
+        self.stop = stop
+        self.pool = ConnectionPool(1)
+        self._usable = alias == home_alias()
+        at_home = nullcontext if self._usable else partial(home.borrow, home_alias())
+        self.relay = Relay(alias, stop.wait, burst=burst, at_home=at_home)
+        self._recheck_at = 0.0
+
+    def step(self) -> bool:
+        with self.pool.borrow(self.alias):
+            if not self._usable and time.monotonic() >= self._recheck_at:
+                self._usable = has_writable_outbox(self.alias)
+                self._recheck_at = time.monotonic() + RECHECK_ALIAS_EVERY
+                close_connections()
+            if self._usable:
+                return self.relay.step()
+        self.stop.wait(0.05 if self.relay.burst else 1)
+        return False
+
+    def finish(self) -> None:
+        with closing(self.pool), self.pool.borrow(self.alias):
+            if self._usable:
+                self.relay.resign()
+
+    def task(self) -> Task:
+        return Task(
+            f"The relay of database {self.alias}",
+            self.step,
+            self.stop,
+            interrupted=lambda error: self.relay.forget(),
+            finish=self.finish,
+        )
+
+
+class Relaying:
+    def __init__(
+        self,
+        stop: threading.Event,
+        handler_pool: ConnectionPool,
+        heartbeat_pool: ConnectionPool,
+        *,
+        burst: bool,
+    ) -> None:
+        self.stop = stop
+        self.pool = handler_pool
+        self.housekeeper = Housekeeper()
+        aliases = dict.fromkeys([home_alias(), *candidate_aliases()])
+        each = [_RelayOfAlias(alias, stop, heartbeat_pool, burst) for alias in aliases]
+        self.relays = {one.alias: one.relay for one in each}
+        self.tasks = [one.task() for one in each]
+        self._housekeeping_at = time.monotonic() + get_settings().housekeeping_every
+        if not burst:
+            self.tasks.append(Task("Housekeeping", self._keep_house_when_due, stop))
+
+    def keep_house(self) -> bool:
+        """Do one round, if this process leads. Return whether more is left."""
+        if not self.relays[home_alias()].leading:
+            return False
+        with self.pool.borrow(home_alias()):
+            return self.housekeeper.run_round()
+
+    def _keep_house_when_due(self) -> bool:
+        wait = self._housekeeping_at - time.monotonic()
+        if wait > 0:
+            self.stop.wait(min(wait, 5))
+            return False
+        more = self.keep_house()
+        every = get_settings().housekeeping_every
+        self._housekeeping_at = time.monotonic() + (0.05 if more else every)
+        return more
+
+    def failures(self) -> list[BaseException]:
+        return [error for relay in self.relays.values() for error in relay.failures()]

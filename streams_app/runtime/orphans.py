@@ -1,0 +1,55 @@
+"""Free what dead workers held, so that nobody has to wait `CLAIM_AFTER` for it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from django.db.models import Q
+
+from streams_app.broker import Broker, GroupReader
+from streams_app.consumer import key_queue
+from streams_app.core.declarations import Group
+from streams_app.db.aliases import home_alias
+from streams_app.db.clock import DatabaseNow
+from streams_app.db.leases import WORKER_PREFIX, dead_workers_here
+from streams_app.errors import BrokerError, BrokerUnavailable
+from streams_app.models import FailedEvent
+from streams_app.runtime import naming
+from streams_app.runtime.instructions import Instructions
+
+
+def release(own_name: str, groups: Sequence[Group], instructions: Instructions) -> None:
+    """What is under our own name is a predecessor's, and so is that of this machine's dead."""
+    dead = (name.removeprefix(WORKER_PREFIX) for name in dead_workers_here(home_alias()))
+    # While we hold their names, no new worker can start under one.
+    leases = [lease for lease in map(naming.lease_on, dead) if lease.acquire()]
+    names = {own_name, *map(naming.worker_name, leases)}
+    for alias in {group.options.using for group in groups}:
+        _expire_claims(alias, names)
+    with Broker() as broker, suppress(BrokerUnavailable):
+        for group in groups:
+            for partition in instructions.partitions(group):
+                _release_entries(broker, group, partition, names)
+    for lease in leases:
+        lease.release()
+
+
+def _expire_claims(alias: str, names: set[str]) -> None:
+    waiting = key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING).exclude(run="")
+    for name in names:
+        theirs = Q(owner=name) | Q(owner__startswith=f"{name}#")
+        if ids := list(waiting.filter(theirs).values_list("id", flat=True)):
+            waiting.filter(theirs, id__in=ids).update(due_at=DatabaseNow())
+
+
+def _release_entries(broker: Broker, group: Group, partition: int, names: set[str]) -> None:
+    def reader(consumer: str) -> GroupReader:
+        return GroupReader(broker, group.stream, group.name, consumer)
+
+    try:
+        for consumer in reader("").consumers(partition):
+            if consumer.partition("#")[0] in names:
+                reader(consumer).release_all(partition, started=True)
+    except BrokerUnavailable:
+        raise
+    except BrokerError:  # The group's own thread will report what is wrong with its stream.
+        return

@@ -1,0 +1,61 @@
+"""SIGTERM and SIGINT: the first asks for a stop, and the second exits at once."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_replaced: dict[signal.Signals, Any] = {}
+_forking = threading.local()
+
+
+class StopRequest:
+    # Only a flag: setting an Event in a signal handler could wait for a lock that is held.
+    received = False
+
+    def on_signal(self, number: int, frame: object) -> None:
+        if self.received:
+            os._exit(128 + number)
+        self.received = True
+
+
+@contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    request = StopRequest()
+    if threading.current_thread() is not threading.main_thread():
+        yield request
+        return
+    _replaced.update({number: signal.signal(number, request.on_signal) for number in STOP_SIGNALS})
+    try:
+        yield request
+    finally:
+        _restore_handlers()
+
+
+def _restore_handlers() -> None:
+    while _replaced:
+        signal.signal(*_replaced.popitem())
+
+
+def _before_fork() -> None:
+    """A signal that reached the new process before its handlers were restored would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if _replaced else None
+
+
+def _after_fork() -> None:
+    if (mask := getattr(_forking, "mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _after_fork_in_child() -> None:
+    _restore_handlers()
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+    )

@@ -1,0 +1,157 @@
+"""Compare tracked rows before and after a write, and publish the difference in its transaction."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from django.db import OperationalError, connections, transaction
+from django.db.models import Model
+
+from streams_app.db.transactions import take_write_lock, transaction_is_doomed
+from streams_app.outbox import write
+from streams_app.tracking.links import Link, links_for
+from streams_app.tracking.tracker import Row, Tracker, chunks
+
+_muted: ContextVar[tuple[type[Model], ...]] = ContextVar("streams_app_muted", default=())
+_open: ContextVar[tuple["Capture", ...]] = ContextVar("streams_app_captures", default=())
+
+
+def muted(*models: type[Model]) -> AbstractContextManager[None]:
+    """Keep the hooks of these tracked models, or of all, from publishing in this thread or task."""
+    return _Muting(models or (Model,))
+
+
+class _Muting:
+    """Not a `contextmanager`: that is also a decorator, which would not mute an async function."""
+
+    def __init__(self, models: tuple[type[Model], ...]) -> None:
+        self.models = models
+
+    def __enter__(self) -> None:
+        self._undo = ExitStack()
+        self._undo.enter_context(_around_nested_write())
+        self._undo.callback(_muted.reset, _muted.set(_muted.get() + self.models))
+
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
+
+
+def active_links(model: type[Model], written: Any = None) -> list[Link]:
+    silent = _muted.get()
+    return [
+        link
+        for link in links_for(model)
+        if not issubclass(link.tracker.model, silent) and link.affected_by(written)
+    ]
+
+
+class Capture:
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+        self._watched: dict[tuple[Tracker, str], dict[Any, None]] = {}
+        self._before: dict[Tracker, dict[Any, Row]] = {}
+        # A save learns its new row's key only as it goes.
+        self._instances: list[tuple[Link, Model]] = []
+        self._being_deleted: dict[Tracker, set[Any]] = {}
+
+    def expect(self, link: Link, values: Iterable[Any]) -> list[Any]:
+        """Include rows that do not exist yet. Return the values that are new to this capture."""
+        watched = self._watched.setdefault((link.tracker, link.lookup), {})
+        self._before.setdefault(link.tracker, {})
+        fresh = [
+            value for value in dict.fromkeys(values) if _is_set(value) and value not in watched
+        ]
+        watched.update(dict.fromkeys(fresh))
+        return fresh
+
+    def watch(self, link: Link, values: Iterable[Any], *, deleting: bool = False) -> None:
+        """Lock these rows and remember them. The lock also fixes the order of their events."""
+        rows = link.tracker.read(self.alias, link.lookup, self.expect(link, values), lock=True)
+        for pk, row in rows.items():
+            self._before[link.tracker].setdefault(pk, row)
+        if deleting:
+            self._being_deleted.setdefault(link.tracker, set()).update(rows)
+
+    def watch_stored(
+        self, link: Link, model: type[Model], pks: Sequence[Any], *, deleting: bool = False
+    ) -> None:
+        self.watch(link, link.values_for(model, self.alias, pks), deleting=deleting)
+
+    def watch_instance(self, link: Link, instance: Model, *, exists: bool) -> None:
+        if exists:
+            self.watch(link, [getattr(instance, link.column)])
+        self._instances.append((link, instance))
+
+    def _read(self) -> dict[Tracker, dict[Any, Row]]:
+        for link, instance in self._instances:
+            self.expect(link, [getattr(instance, link.column)])
+        current: dict[Tracker, dict[Any, Row]] = {tracker: {} for tracker in self._before}
+        # On a snapshot isolation level only a locking read is sure to see the current row.
+        for (tracker, lookup), values in self._watched.items():
+            current[tracker].update(tracker.read(self.alias, lookup, list(values), lock=True))
+        # A cascade takes a row's many-to-many members first, which is no change of its own.
+        for tracker, pks in self._being_deleted.items():
+            for pk in pks & current[tracker].keys() & self._before[tracker].keys():
+                members = {
+                    name: self._before[tracker][pk].values[name] for name in tracker.many_to_many
+                }
+                current[tracker][pk].values.update(members)
+        return current
+
+    def publish(self) -> None:
+        current = self._read()
+        for tracker, after in current.items():
+            before = self._before[tracker]
+            for pks in chunks(list(before | after)):
+                changes = [tracker.messages(pk, before.get(pk), after.get(pk)) for pk in pks]
+                write.insert(self.alias, tracker.stream, [m for change in changes for m in change])
+        self._before = current
+
+    def skip_changes(self) -> None:
+        self._before = self._read()
+
+
+def _is_set(value: Any) -> bool:
+    parts = value if isinstance(value, tuple) else (value,)
+    return not any(part is None or hasattr(part, "resolve_expression") for part in parts)
+
+
+def publish_open_captures() -> None:
+    """A signal receiver is about to publish; the change that it reacts to must come first."""
+    for outer in _open.get():
+        outer.publish()
+
+
+@contextmanager
+def _around_nested_write() -> Iterator[None]:
+    """A signal receiver may write the very rows that an enclosing capture is watching."""
+    publish_open_captures()
+    try:
+        yield
+    finally:
+        for outer in _open.get():
+            if not transaction_is_doomed(connections[outer.alias]):
+                outer.skip_changes()
+
+
+@contextmanager
+def capturing(alias: str) -> Iterator[Capture]:
+    connection = connections[alias]
+    capture = Capture(alias)
+    failure = None
+    with _around_nested_write(), transaction.atomic(using=alias, savepoint=False):
+        take_write_lock(connection)
+        token = _open.set((*_open.get(), capture))
+        try:
+            yield capture
+        except Exception as error:
+            # Without hooks, a receiver's error undoes no write and breaks no transaction.
+            if isinstance(error, OperationalError) or transaction_is_doomed(connection):
+                raise
+            failure = error
+        finally:
+            _open.reset(token)
+        capture.publish()
+    if failure is not None:
+        raise failure

@@ -1,0 +1,200 @@
+"""Attach captures to the ways in which Django writes single rows and relations.
+
+Signals alone will not do: `post_save` comes after the commit of a plain save, and `SET_NULL`
+and a reverse `add` send none.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from django.apps import apps
+from django.core.exceptions import ImproperlyConfigured
+from django.core.serializers.base import DeserializedObject
+from django.db import router
+from django.db.models import Model
+from django.db.models.deletion import Collector
+
+from streams_app.tracking.capture import active_links, capturing, muted
+from streams_app.tracking.links import add_tracker, links_for, tables_of
+from streams_app.tracking.queryset import TrackedQuerySet
+from streams_app.tracking.tracker import Tracker
+
+declared: list[Tracker] = []
+_early: list[Tracker] = []
+_hooked: set[type] = set()
+
+
+def track(tracker: Tracker) -> None:
+    declared.append(tracker)
+    if apps.models_ready:
+        _install(tracker)
+    else:
+        _early.append(tracker)
+
+
+def install_early_trackers() -> None:
+    """Those declared in a `models.py` had to wait until relations could be resolved."""
+    while _early:
+        _install(_early.pop(0))
+
+
+def _install(tracker: Tracker) -> None:
+    _hook_deletes()
+    _mute_fixtures()
+    if tracker.problem():
+        _refuse_saves(tracker)
+        return
+    add_tracker(tracker)
+    throughs = [field.remote_field.through for field in tracker.many_to_many.values()]
+    for model in [*tables_of(tracker.model), *throughs]:
+        _hook_saves(model)
+    for through in throughs:
+        if through._meta.auto_created:
+            through._meta.local_managers = []
+            through.add_to_class("objects", TrackedQuerySet.as_manager())
+            through._meta._expire_cache()
+    for model in apps.get_models():
+        for descriptor in list(vars(model).values()):
+            if _adds_rows_of(descriptor, tracker):
+                _hook_reverse_add(descriptor)
+
+
+def _refuse_saves(tracker: Tracker) -> None:
+    """Web servers run no system checks, and a save must not succeed without its event."""
+
+    def save_base(*args: Any, **kwargs: Any) -> None:
+        raise ImproperlyConfigured(tracker.problem())
+
+    tracker.model.save_base = save_base  # type: ignore[method-assign]
+
+
+@cache
+def _hook_saves(model: Any) -> None:
+    original = model.save_base
+
+    @wraps(original)
+    def save_base(
+        self: Model,
+        raw: bool = False,
+        force_insert: Any = False,
+        force_update: bool = False,
+        using: str | None = None,
+        update_fields: Any = None,
+    ) -> Any:
+        alias = using or router.db_for_write(type(self), instance=self)
+        options = {"raw": raw, "force_insert": force_insert, "force_update": force_update}
+        options |= {"using": alias, "update_fields": update_fields}
+        # A child model inherits this wrapper from each hooked ancestor; the outermost one acts.
+        outermost = next(t for t in type(self).__mro__ if t in _hooked)
+        links = [] if raw or outermost is not model else active_links(type(self), update_fields)
+        if not links:
+            return original(self, **options)
+        _share_keys_with_parents(self)
+        with capturing(alias) as capture:
+            for link in links:
+                if link.through and self.pk is not None:
+                    capture.watch_stored(link, type(self), [self.pk])
+                exists = link.through or bool(self._meta.parents) or not force_insert
+                capture.watch_instance(link, self, exists=exists)
+            return original(self, **options)
+
+    _hooked.add(model)
+    model.save_base = save_base
+
+
+def _share_keys_with_parents(instance: Model) -> None:
+    """Django does this too, but only after the rows should have been locked."""
+    tables = tables_of(type(instance))
+    pairs = [
+        (link.attname, parent._meta.pk.attname)
+        for table in tables
+        for parent, link in table._meta.parents.items()
+        if link
+    ]
+    for target, source in [pair[::-1] for pair in pairs] + pairs[::-1]:
+        if getattr(instance, target) is None and getattr(instance, source) is not None:
+            setattr(instance, target, getattr(instance, source))
+
+
+def _adds_rows_of(descriptor: Any, tracker: Tracker) -> bool:
+    """Whether this is the "many" side of a foreign key or generic relation on a tracked table."""
+    if not hasattr(type(descriptor), "related_manager_cls") or descriptor.field.many_to_many:
+        return False
+    field = descriptor.field
+    rows = field.related_model if field.one_to_many else field.model
+    return any(link.tracker is tracker for link in links_for(rows))
+
+
+@cache
+def _hook_reverse_add(descriptor: Any) -> None:
+    manager_class = descriptor.related_manager_cls
+    original = manager_class.add
+
+    @wraps(original)
+    def add(self: Any, *objs: Any, bulk: bool = True) -> None:
+        links = active_links(self.model) if bulk else []
+        if not links or not all(isinstance(obj, self.model) for obj in objs):
+            original(self, *objs, bulk=bulk)
+            return
+        with capturing(router.db_for_write(self.model, instance=self.instance)) as capture:
+            for link in links:
+                capture.watch_stored(
+                    link, self.model, [obj.pk for obj in objs if obj.pk is not None]
+                )
+                if link.through and link.column == self.field.attname:
+                    capture.watch(link, self.field.get_foreign_related_value(self.instance))
+            original(self, *objs, bulk=bulk)
+
+    manager_class.add = add
+
+
+@cache
+def _hook_deletes() -> None:
+    can_fast_delete: Callable[..., bool] = Collector.can_fast_delete
+    delete = Collector.delete
+
+    @wraps(can_fast_delete)
+    def can_skip_collecting(self: Collector, objs: Any, from_field: Any = None) -> bool:
+        model = objs._meta.model if hasattr(objs, "_meta") else getattr(objs, "model", None)
+        return not (model and active_links(model)) and can_fast_delete(self, objs, from_field)
+
+    @wraps(delete)
+    def delete_and_publish(self: Any) -> Any:
+        touched = [
+            (link, model, objs, not link.through)
+            for model, objs in self.data.items()
+            for link in active_links(model)
+        ]
+        for (field, _), batches in self.field_updates.items():
+            for objs in batches:
+                model = getattr(objs, "model", field.model)
+                touched += [
+                    (link, model, objs, False) for link in active_links(model, [field.name])
+                ]
+        if not touched:
+            return delete(self)
+        with capturing(self.using) as capture:
+            for link, model, objs, deleting in sorted(touched, key=lambda item: not item[3]):
+                # Evaluating a queryset also makes Django update just the rows that it found.
+                capture.watch_stored(link, model, [row.pk for row in objs], deleting=deleting)
+            return delete(self)
+
+    Collector.can_fast_delete = can_skip_collecting  # type: ignore[method-assign]
+    Collector.delete = delete_and_publish  # type: ignore[method-assign]
+
+
+@cache
+def _mute_fixtures() -> None:
+    """`raw=True` marks a fixture's rows, but not the many-to-many members that follow them."""
+
+    def silenced(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with muted():
+                return method(*args, **kwargs)
+
+        return wrapper
+
+    for name in ("save", "save_deferred_fields"):
+        setattr(DeserializedObject, name, silenced(getattr(DeserializedObject, name)))

@@ -1,0 +1,133 @@
+"""Find out which rows one INSERT of `bulk_create` added or changed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.db import NotSupportedError, connections
+from django.db.models import Q, Value
+from django.db.models.constants import OnConflict
+from django.db.models.expressions import DatabaseDefault
+
+from streams_app.tracking.capture import Capture, active_links
+from streams_app.tracking.tracker import all_rows
+
+
+def is_expression(value: Any) -> bool:
+    return hasattr(value, "resolve_expression")
+
+
+def unique_field_sets(model: Any) -> list[list[Any]]:
+    meta = model._meta
+    names = [*meta.unique_together, *(c.fields for c in meta.total_unique_constraints)]
+    single = [[field] for field in meta.concrete_fields if field.unique and not field.primary_key]
+    return [list(meta.pk_fields), *single, *([meta.get_field(n) for n in set_] for set_ in names)]
+
+
+class CapturedInsert:
+    def __init__(
+        self, model: Any, capture: Capture, insert: Callable[..., Any], fields: Any, options: Any
+    ) -> None:
+        self.model = model
+        self.capture = capture
+        self.insert = insert
+        self.fields = fields
+        self.options = options
+        self.pk_fields = list(model._meta.pk_fields)
+        self.stored = all_rows(model, capture.alias)
+        self.returns_rows = connections[capture.alias].features.can_return_rows_from_bulk_insert
+        self.links = [link for link in active_links(model) if not link.through]
+
+    def run(self, objs: list[Any]) -> Any:
+        """Return what Django's own `_insert` would."""
+        for link in active_links(self.model):
+            if link.through:
+                self.capture.watch(link, [getattr(obj, link.column) for obj in objs])
+        on_conflict = self.options.get("on_conflict")
+        if not self.links:
+            return self.insert(objs, self.fields, **self.options)
+        if on_conflict == OnConflict.UPDATE:
+            return self._upsert(objs)
+        if on_conflict is None and self.returns_rows:
+            return self._insert_as_asked(objs)
+        self._insert_new(objs, on_conflict)
+        return []
+
+    def _expect(self, pks: list[Any]) -> None:
+        for link in self.links:
+            self.capture.expect(link, link.values_for(self.model, self.capture.alias, pks))
+
+    def _pks(self, rows: Any) -> list[Any]:
+        size = len(self.pk_fields)
+        return [row[-1] if size == 1 else tuple(row[-size:]) for row in rows if row]
+
+    def _insert_as_asked(self, objs: list[Any]) -> Any:
+        asked = list(self.options.get("returning_fields") or ())
+        options = {**self.options, "returning_fields": asked + self.pk_fields}
+        rows = self.insert(objs, self.fields, **options)
+        self._expect(self._pks(rows))
+        return [row[: len(asked)] for row in rows]
+
+    def _insert_new(self, objs: list[Any], on_conflict: OnConflict | None) -> None:
+        """Insert, and expect only the rows that were really added."""
+        options = {"using": self.capture.alias, "on_conflict": on_conflict}
+        if self.returns_rows:
+            rows = self.insert(objs, self.fields, returning_fields=self.pk_fields, **options)
+            self._expect(self._pks(rows))
+        elif self.pk_fields[0] not in self.fields:
+            # MySQL reports a generated key only for a single row.
+            options["returning_fields"] = self.pk_fields  # type: ignore[assignment]
+            rows = [self.insert([obj], self.fields, **options)[0] for obj in objs]
+            self._expect([pk for pk in self._pks(rows) if pk])
+        else:
+            pks = self.stored.filter(pk__in=[obj.pk for obj in objs]).values_list("pk", flat=True)
+            before = set(pks.select_for_update())
+            self.insert(objs, self.fields, **options)
+            self._expect([pk for pk in pks if pk not in before])
+
+    def _upsert(self, objs: list[Any]) -> Any:
+        """Add what is new, lock what is not, and only then update.
+
+        Looking first would take a row that another transaction creates meanwhile for our own.
+        """
+        keys = [self._conflict_keys(obj) for obj in objs]
+        may_conflict = [obj for obj, own in zip(objs, keys, strict=True) if own]
+        if may_conflict:
+            self._insert_new(may_conflict, OnConflict.IGNORE)
+            matches = Q(*(Q(**key) for own in keys for key in own), _connector=Q.OR)
+            no_key = connections[self.capture.alias].features.has_select_for_no_key_update
+            locked = self.stored.filter(matches).order_by("pk").select_for_update(no_key=no_key)
+            rivals = list(locked.values_list("pk", flat=True))
+            for link in self.links:
+                self.capture.watch_stored(link, self.model, rivals)
+        if self.returns_rows:
+            return self._insert_as_asked(objs)
+        if cannot_conflict := [obj for obj, own in zip(objs, keys, strict=True) if not own]:
+            self._insert_new(cannot_conflict, None)
+        return self.insert(may_conflict, self.fields, **self.options) if may_conflict else []
+
+    def _conflict_keys(self, obj: Any) -> list[dict[str, Any]]:
+        """The values on which this object can meet an existing row."""
+        target = self.options.get("unique_fields")
+        nulls_conflict = [
+            {self.model._meta.get_field(name) for name in constraint.fields}
+            for constraint in self.model._meta.total_unique_constraints
+            if constraint.nulls_distinct is False
+        ]
+        keys = []
+        for fields in [target] if target else unique_field_sets(self.model):
+            if any(field.generated for field in fields):
+                raise NotSupportedError(
+                    "bulk_create() cannot tell which tracked rows conflict on a generated field."
+                )
+            key = {field.attname: _constant(getattr(obj, field.attname)) for field in fields}
+            fresh = any(isinstance(value, DatabaseDefault) for value in key.values())
+            null = any(value is None for value in key.values())
+            if not fresh and (not null or set(fields) in nulls_conflict):
+                keys.append(key)
+        return keys
+
+
+def _constant(value: Any) -> Any:
+    """A database default that is computed, such as a random UUID, stays as it is."""
+    default = value.get_source_expressions()[0] if isinstance(value, DatabaseDefault) else None
+    return default.value if isinstance(default, Value) else value
