@@ -6,7 +6,7 @@ would resend after a lost reply, and reshape replies differently from one versio
 
 import hashlib
 import selectors
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
@@ -87,6 +87,7 @@ class Broker:
         self._connections: dict[str, Any] = {}
         self._peeks: dict[str, Any] = {}
         self._peeking: set[str] = set()
+        self._reply_is_unread = False
 
     def __enter__(self) -> "Broker":
         return self
@@ -105,6 +106,7 @@ class Broker:
             with suppress(*_ERRORS):
                 self._client.close()
         self._client = self._pool = None
+        self._reply_is_unread = False
         self._connections, self._peeks, self._peeking = {}, {}, set()
 
     def _open(self) -> None:
@@ -139,13 +141,17 @@ class Broker:
         node = self._client.get_node_from_key(key)
         return node.name, self._client.get_redis_connection(node).connection_pool
 
-    def _send(self, key: str, command: Sequence[Any]) -> Any:
+    def _write(self, key: str, command: Sequence[Any]) -> Any:
+        if self._reply_is_unread:  # It would be taken for this command's.
+            self.close()
         node, pool = self._locate(key)
         if node not in self._connections:
             self._connections[node] = pool.get_connection()
-        connection = self._connections[node]
-        connection.send_command(*command)
-        return connection.read_response()
+        self._connections[node].send_command(*command)
+        return self._connections[node]
+
+    def _send(self, key: str, command: Sequence[Any]) -> Any:
+        return self._write(key, command).read_response()
 
     def _failed(self, error: Exception) -> BrokerError:
         translated = _translate(error)
@@ -174,6 +180,26 @@ class Broker:
             if not isinstance(error.__cause__, exceptions.NoScriptError):
                 raise
         return self.call(keys[0], "EVAL", source, len(keys), *keys, *arguments)
+
+    def start(self, script: str, keys: Sequence[str], *arguments: Any) -> Callable[[], Any]:
+        """As `run`, but return at once. Call the result for the reply, before any other command."""
+
+        def reply() -> Any:
+            self._reply_is_unread = False
+            try:
+                return connection.read_response()
+            except (exceptions.NoScriptError, exceptions.MovedError):  # It has not run.
+                return self.run(script, keys, *arguments)
+            except _ERRORS as error:
+                raise self._failed(error) from error
+
+        command = ("EVALSHA", _script(script)[1], len(keys), *keys, *arguments)
+        try:
+            connection = self._write(keys[0], command)
+        except _ERRORS as error:
+            raise self._failed(error) from error
+        self._reply_is_unread = True
+        return reply
 
     def reaches_cluster(self) -> bool:
         try:

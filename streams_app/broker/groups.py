@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ RELEASED = "(released)"
 BYTES_PER_READ = 8 * MIB
 PER_BLOCKING_READ = 8
 """A script cannot block, so this read is bounded by the size limit of an event."""
+_ENTRIES_PER_PART = 70
 _PAGE = 1000
 
 
@@ -67,32 +68,43 @@ class GroupReader:
 
     # New entries
 
-    def read(self, count: int) -> list[Entry]:
-        """Up to `count` entries and about `BYTES_PER_READ`, without waiting."""
+    def read(self, count: int) -> Iterator[Entry]:
+        """Up to `count` entries and about `BYTES_PER_READ`, without waiting. Take them all."""
         keys = list(self._turns)
         # One script cannot span Cluster slots.
         for some in [[key] for key in keys] if self.broker.settings.cluster else [keys]:
-            arguments = (self.group, self.consumer, count, BYTES_PER_READ)
-            pages = self.broker.run("read", [key.name for key in some], *arguments)
-            self._turns.rotate(-(pages[-1][0] if pages else len(some)))
-            if pages:
-                return [
-                    Entry(some[place - 1].partition, entry_id.decode(), fields)
-                    for place, entries in pages
-                    for entry_id, fields in entries
-                ]
-        return []
+            reached = 0
+            for place, entries in self._read_pages([key.name for key in some], count):
+                partition, reached = some[place - 1].partition, place
+                yield from [Entry(partition, id_.decode(), fields) for id_, fields in entries]
+            self._turns.rotate(-(reached or len(some)))
+            if reached:
+                return
+
+    def _read_pages(self, keys: list[str], count: int) -> Iterator[Any]:
+        """In parts, so that Redis reads the next while the caller decodes this one."""
+
+        def start(count: int, room: int) -> Callable[[], Any]:
+            part = min(count, _ENTRIES_PER_PART)
+            return self.broker.start("read", keys, self.group, self.consumer, part, room)
+
+        reply: Callable[[], Any] | None = start(count, BYTES_PER_READ)
+        while reply:
+            missing, room, pages = reply()
+            count -= _ENTRIES_PER_PART
+            reply = start(count, room) if count > 0 and room > 0 and not missing else None
+            yield from pages
 
     def wait(self, count: int, seconds: float) -> list[Entry]:
-        """Block until an entry comes. Return the first few, unless they are on a Cluster."""
+        """Block until an entry comes. Return about `count` at most."""
         partitions = {key.name.encode(): key.partition for key in self.keys.values()}
         if self.broker.settings.cluster and len(partitions) > 1:
             self.broker.start_peeking([key.name for key in self.keys.values()])
-            if entries := self.read(count):
+            if entries := list(self.read(count)):
                 return entries
             self.broker.wait_for_peek(seconds)
             return []
-        each = min(count, max(PER_BLOCKING_READ // len(partitions), 1))
+        each = max(count // len(partitions), 1)
         command: list[Any] = ["XREADGROUP", "GROUP", self.group, self.consumer, "COUNT", each]
         command += ["BLOCK", block_milliseconds(seconds), "STREAMS", *partitions]
         reply = self.broker.call(self._turns[0].name, *command, *">" * len(partitions))
@@ -153,7 +165,7 @@ class GroupReader:
     # Entries in flight
 
     def acknowledge(self, partition: int, ids: Sequence[str]) -> None:
-        self._key(partition).call("XACK", self.group, *ids)
+        self._key(partition).call("XACK", self.group, *map(str.encode, ids))
 
     def keep_alive(self, partition: int, ids: Sequence[str]) -> None:
         with suppress(GroupMissing):

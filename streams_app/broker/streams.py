@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from streams_app.broker.connection import LONGEST_BLOCK, Broker
 from streams_app.conf import get_settings
-from streams_app.core.codec import FIELD_NAMES, Message
+from streams_app.core.codec import FIELDS, Message, shared_values
 from streams_app.core.entries import Entry, id_order, to_entry_id, to_position
 from streams_app.core.hashing import UNPARTITIONED
 
@@ -103,11 +103,12 @@ class StreamKey:
         self, messages: Sequence[Message], anchors: Sequence[Anchor], after: int
     ) -> int | None:
         """Return the first of the consecutive new positions, or None if an anchor is gone."""
-        source, values = self.broker.settings.source, list[str]()
+        shared, values = shared_values(self.broker.settings.source), list[str]()
+        layout = [(name, shared.get(name, False)) for name in FIELDS]
         for message in messages:
-            values += message.to_values(source)
+            values += message.own_values()
         # As one argument, because redis-py spends longer on each than Redis does.
-        arguments = (*id_order(to_entry_id(after)), json.dumps(FIELD_NAMES), json.dumps(values))
+        arguments = (*id_order(to_entry_id(after)), json.dumps(layout), json.dumps(values))
         first = self.run("append", *arguments, *_anchor_arguments(anchors))
         return None if first is None else to_position(first.decode())
 

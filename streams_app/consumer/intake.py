@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
 from streams_app.broker import GroupReader
@@ -62,9 +62,8 @@ class Intake(Source):
             self.stopping.wait(min(self._stall_wait, seconds))
             self.claim_is_due = True  # What it waits for may have been released.
         elif self._caught_up and not self.in_flight and not self.claim_is_due and seconds > 0:
-            entries = self.reader.wait(self.size.count, seconds)
-            self._add(entries)
-            few = len(entries) < min(self.size.count, PER_BLOCKING_READ)
+            count = min(self.size.count, PER_BLOCKING_READ)
+            few = self._add(self.reader.wait(count, seconds)) < count
             self._caught_up = self._just_waited = few and len(self.reader.keys) == 1
             if few:
                 self.busy.clear()
@@ -75,8 +74,9 @@ class Intake(Source):
         if not self._took_some and (self._stalled or not self.in_flight):
             self.stopping.wait(seconds)
 
-    def _add(self, entries: list[Entry]) -> None:
-        self.in_flight.add([Delivery(self.group, entry) for entry in entries])
+    def _add(self, entries: Iterable[Entry]) -> int:
+        self.in_flight.add(deliveries := [Delivery(self.group, entry) for entry in entries])
+        return len(deliveries)
 
     def read(self) -> None:
         """Take over idle entries, or else read new ones."""
@@ -86,12 +86,11 @@ class Intake(Source):
         if self._took_some or just_waited:
             return
         # Behind entries that must wait, look ever further for one that need not.
-        wanted = min(held, MOST_PER_ROUND, MOST_ENTRIES - held) if self._stalled else 0
+        wanted = min(held, MOST_ENTRIES - held) if self._stalled else 0
         wanted = max(wanted, self.size.count - (0 if self._stalled else held))
         if wanted > 0 and not self.in_flight.is_full():
-            entries = self.reader.read(wanted)
-            self._add(entries)
-            self._took_some, self._caught_up = bool(entries), not entries and not held
+            self._took_some = bool(self._add(self.reader.read(wanted)))
+            self._caught_up = not self._took_some and not held
             if self._caught_up:
                 self.busy.clear()
 

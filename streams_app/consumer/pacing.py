@@ -8,7 +8,7 @@ from streams_app.core.declarations import Group
 
 ROUND_TARGET = 0.1
 """Seconds of work to take at once. More would keep keys from the other workers."""
-MOST_PER_ROUND = 500
+MOST_PER_ROUND = 1000
 
 BUSY_AFTER, BUSY_WINDOW = 0.5, 5.0
 """A key is busy once it has had that many seconds of a backlog's time, within the window."""
@@ -27,7 +27,8 @@ class RoundSize:
     def adjust(self, seconds: float) -> None:
         if self.completed:
             by_time = ROUND_TARGET * self.completed / max(seconds, 1e-6) + 0.5
-            self.count = max(int(min(by_time, self.count * 4, MOST_PER_ROUND)), self._least)
+            batches = min(by_time, self.count * 4, MOST_PER_ROUND) // self._least
+            self.count = max(int(batches), 1) * self._least
             self.completed = 0
 
 

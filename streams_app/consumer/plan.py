@@ -19,7 +19,7 @@ class Subscription:
 
     def wants(self, delivery: Delivery) -> bool:
         message = delivery.message
-        if message is None:
+        if message is None or (delivery.handler and self.starts_at is None):
             return True
         if self.starts_at is not None and message.time < self.starts_at:
             return False

@@ -1,6 +1,7 @@
 """Tell of a committed outcome: one count, log line and signal."""
 
 import logging
+from collections.abc import Callable
 
 from streams_app import signals
 from streams_app.consumer.delivery import Delivery
@@ -19,6 +20,9 @@ SIGNALS = {
     Kind.DEAD: signals.event_dead,
 }
 _LEVELS = {Kind.SKIPPED: logging.DEBUG, Kind.RETRYING: logging.WARNING, Kind.DEAD: logging.ERROR}
+
+print_plainly: Callable[[str], None] | None = None
+"""Set while the log is our own console. A log record costs 3% of a quick handler's time."""
 
 
 def report(outcome: Outcome) -> None:
@@ -51,8 +55,10 @@ def _log(outcome: Outcome, level: int) -> None:
     whole_batch = outcome.kind is Kind.PROCESSED and len(deliveries) > 1
     for subject in [f"{len(deliveries)} events"] if whole_batch else map(_name, deliveries):
         text = f"{outcome.kind} {deliveries[0].group} {subject} {detail}"
-        # `logger.log` would walk the stack to find this line, for every event.
-        logger.handle(logger.makeRecord(logger.name, level, "", 0, text, (), None))
+        if print_plainly and level == logging.INFO:
+            print_plainly(text)
+        else:  # `logger.log` would walk the stack to find this line, for every event.
+            logger.handle(logger.makeRecord(logger.name, level, "", 0, text, (), None))
 
 
 def _name(delivery: Delivery) -> str:

@@ -6,6 +6,7 @@ import re
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -22,12 +23,12 @@ MAX_DATA = 1024 * 1024
 MAX_ENTRY = MAX_DATA + 8 * 1024  # Room for the attributes around the largest data.
 MAX_ID = 255
 MAX_DEPTH = 100
-FIELD_NAMES = (
+FIELDS = (
     *("specversion", "id", "source", "type", "subject", "time", "businessid", "data"),
     *("previous", "traceparent"),
 )
-"""Of our own entries, in order. A field whose value is empty is left out."""
-_USUAL_NAMES = list(FIELD_NAMES[:-2])
+"""Of our own entries, in order. The last two are left out when they are empty."""
+_USUAL_NAMES = list(FIELDS[:-2])
 _PLAIN_IDS = re.compile("\0".join([f"[!-~]{{1,{MAX_ID}}}"] * 4))
 LONGEST_ORDER_KEY = MAX_ID * 4  # In bytes. Only an undecodable entry has a longer one.
 NATIVE_KEY_FIELDS = ("subject", "businessid", "id")
@@ -50,7 +51,9 @@ class Message(NamedTuple):
         return self.business_id in (self.id, f"{self.key}:{self.id}")
 
     def to_event(self, stream: str, attempt: int = 1) -> Event:
-        return Event(
+        event = object.__new__(Event)
+        # A frozen dataclass's own `__init__` takes three times as long.
+        vars(event).update(
             id=self.id,
             stream=stream,
             type=self.type,
@@ -61,19 +64,30 @@ class Message(NamedTuple):
             previous=_parse(self.previous, "previous") if self.previous else None,
             attempt=attempt,
         )
+        return event
 
-    def to_values(self, source: str) -> tuple[str, ...]:
-        """One for each of `FIELD_NAMES`."""
-        event_id, type_, key, business_id, time, *rest = self
-        return ("1.0", event_id, source, type_, key, wire_time(time), business_id, *rest)
+    def own_values(self) -> tuple[str, ...]:
+        """One for each of the `FIELDS` that `shared_values` does not have."""
+        event_id, type_, key, business_id, time, data, previous, traceparent = self
+        return (event_id, type_, key, wire_time(time), business_id, data, previous, traceparent)
 
     def to_fields(self, source: str) -> Fields:
-        pairs = zip(FIELD_NAMES, self.to_values(source), strict=True)
+        shared, own = shared_values(source), iter(self.own_values())
+        pairs = [(name, shared.get(name) or next(own)) for name in FIELDS]
         return [part.encode() for pair in pairs if pair[1] for part in pair]
 
 
+def shared_values(source: str) -> dict[str, str]:
+    return {"specversion": "1.0", "source": source}
+
+
+@lru_cache(maxsize=64)
+def _wire_second(second: int) -> str:
+    return clock.to_datetime(second * clock.SECOND).isoformat().removesuffix("+00:00")
+
+
 def wire_time(instant: int) -> str:
-    return clock.to_datetime(instant).isoformat(timespec="microseconds")
+    return f"{_wire_second(instant // clock.SECOND)}.{instant % clock.SECOND:06}+00:00"
 
 
 def plain_value(value: object) -> Any:
@@ -98,14 +112,16 @@ def plain_binary(value: bytes | memoryview) -> str:
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=plain_value).encode
-_encode_sorted = json.JSONEncoder(separators=(",", ":"), allow_nan=False, sort_keys=True).encode
+_encode_sorted = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, sort_keys=True, check_circular=False
+).encode
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON number")
 
 
-_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_decoder = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 def encode_json(data: Any) -> str:
@@ -128,7 +144,10 @@ def canonical_json(data: Any) -> str:
 
 def _parse(text: str, name: str) -> Any:
     try:
-        data = _decode(text)
+        # `decode` spends a third of its time on white space, which our own entries never have.
+        data, end = _decoder.raw_decode(text) if text[:1] == "{" else (None, -1)
+        if end != len(text):
+            data = _decoder.decode(text)
     except (ValueError, RecursionError) as error:
         raise InvalidEvent(f"The entry's {name!r} field is not valid JSON: {error}.") from error
     _check_depth(text, data, f"The entry's {name!r} field")
@@ -245,7 +264,7 @@ def _read_time(text: str) -> int:
     try:
         moment = datetime.fromisoformat(text.upper())
         if moment.tzinfo is not None:
-            return clock.to_instant(moment.astimezone(UTC))
+            return clock.to_instant(moment if moment.tzinfo is UTC else moment.astimezone(UTC))
     except (ValueError, OverflowError):
         pass
     raise InvalidEvent(

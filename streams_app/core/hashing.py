@@ -3,14 +3,20 @@
 These values are stored, so changing a function here needs a data migration.
 """
 
+import struct
 import zlib
 from hashlib import blake2b
 
 UNPARTITIONED = -1
+# Every event takes four of these hashes, and copying a state is quicker than making one.
+_fresh_state = blake2b(digest_size=8).copy
+_to_int = struct.Struct(">q").unpack
 
 
 def hash64(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
+    state = _fresh_state()
+    state.update(text.encode())
+    return _to_int(state.digest())[0]
 
 
 def hash128(content: bytes) -> str:

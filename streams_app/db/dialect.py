@@ -12,6 +12,8 @@ from streams_app.models import ProcessedEvent
 T = TypeVar("T")
 LOCK_WAIT = 1
 """Seconds that a worker waits for a rival's lock before it turns to other events."""
+WORKER_OWNED = "STREAMS_WORKER_OWNED"
+"""Set in the settings of a worker's own connections, which serve no request and no pool."""
 PROCESSED = ProcessedEvent._meta.db_table
 
 

@@ -1,6 +1,5 @@
 """PostgreSQL. Limits are set for one transaction, since PgBouncer shares sessions out."""
 
-import json
 import os
 import socket
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from streams_app.db.dialect import (
     DEDUP_COLUMNS,
     LOCK_WAIT,
     PROCESSED,
+    WORKER_OWNED,
     DedupRow,
     Dialect,
     Shared,
@@ -25,19 +25,35 @@ _LOCK_STATES = {"55P03", "40P01", "40001"}
 _SETUP_STATES = {"42501", "42P01", "42703"}
 _IDLE, _LOCK = "idle_in_transaction_session_timeout", "lock_timeout"
 _IN_ERROR = 3
+_TYPES = ["bigint", "bigint", "bigint", "boolean", "text", "text", "text", "integer", "bigint"]
+_PREPARED = "streams_app_dedup"
 
 
 class _Session(NamedTuple):
-    """The user's own limits, in seconds."""
-
+    # The user's own limits, in seconds.
     idle: float
     lock: float
+    has_prepared_insert: bool
+
+
+def _insert(rows: str) -> str:
+    columns = PostgreSQL().columns(DEDUP_COLUMNS)
+    ignore = "ON CONFLICT (business_hash, scope_hash) DO NOTHING"
+    return f"INSERT INTO {PROCESSED} ({columns}) {rows} {ignore}"
 
 
 def _read_session(connection: Any) -> _Session:
     seconds = "EXTRACT(EPOCH FROM current_setting(%s)::interval)"
-    (row,) = fetch(connection, f"SELECT {seconds}, {seconds}", (_IDLE, _LOCK))
-    return _Session(*map(float, row))
+    question = f"SELECT {seconds}, {seconds}, pg_backend_pid()"
+    ((idle, lock, pid),) = fetch(connection, question, (_IDLE, _LOCK))
+    # A pooler hands out process IDs of its own, and psycopg drops all prepared statements if it
+    # has any. Otherwise this session stays ours, and what is prepared stays in it.
+    session = connection.connection
+    ours = session.info.backend_pid == pid and getattr(session, "prepare_threshold", 0) is None
+    if prepares := ours and connection.settings_dict.get(WORKER_OWNED, False):
+        values = ", ".join(f"${place}" for place in range(1, 13))
+        execute(connection, f"PREPARE {_PREPARED} AS {_insert(f'VALUES ({values})')}")
+    return _Session(float(idle), float(lock), prepares)
 
 
 def _milliseconds(seconds: float) -> int:
@@ -59,31 +75,35 @@ def _dedup_insert(session: _Session, timeout: float, many: bool, as_script: bool
     The limits go with the INSERT because a statement of their own costs a round trip. After the
     wait for a rival, the handler gets the user's lock_timeout back.
     """
-    target = f"INSERT INTO {PROCESSED} ({PostgreSQL().columns(DEDUP_COLUMNS)})"
-    ignore = "ON CONFLICT (business_hash, scope_hash) DO NOTHING"
     idle = idle_limit(timeout, session.idle)
     if as_script and not many:
+        insert = _insert(f"VALUES ({marks(12)})")
         # Quicker than set_config, but Django's cursors take only one statement.
         return (
             f"SET LOCAL {_IDLE} = {_milliseconds(idle)}; "
             f"SET LOCAL {_LOCK} = {_milliseconds(LOCK_WAIT)}; "
-            f"{target} VALUES ({marks(12)}) {ignore}; "
+            f"{f'EXECUTE {_PREPARED} ({marks(12)})' if session.has_prepared_insert else insert}; "
             f"SET LOCAL {_LOCK} = {_milliseconds(session.lock)}"
         )
     limits = f"{_set(_IDLE, idle)} || {_set(_LOCK, LOCK_WAIT)} <> ''"
     restore = _set(_LOCK, session.lock)
     if not many:
         stamp = f"CASE WHEN {limits} THEN %s::bigint END"
-        return f"{target} VALUES ({marks(11)}, {stamp}) {ignore} RETURNING {restore}"
-    values = (
-        "(r->0)::bigint, (r->1)::bigint, (r->2)::bigint, (r->3)::boolean, "
-        "r->>4, r->>5, r->>6, (r->7)::int, (r->8)::bigint, %s, %s, %s"
-    )
+        return f"{_insert(f'VALUES ({marks(11)}, {stamp})')} RETURNING {restore}"
+    columns = ", ".join(f"unnest(%s::{kind}[])" for kind in _TYPES)
+    rows = f"SELECT *, %s, %s, %s FROM (SELECT {columns}) AS batch WHERE (SELECT {limits})"
     return (
-        f"WITH added AS ({target} SELECT {values} FROM jsonb_array_elements(%s::jsonb) AS r "
-        f"WHERE (SELECT {limits}) {ignore} RETURNING 1) "
+        f"WITH added AS ({_insert(rows)} RETURNING 1) "
         f"SELECT {restore} FROM added HAVING count(*) = %s"
     )
+
+
+def _array(values: Sequence[Any]) -> str:
+    if not isinstance(values[0], str):
+        return f"{{{str(list(values))[1:-1]}}}"
+    # No stored text holds a NUL, so it can stand in for the separator while the rest is escaped.
+    escaped = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"')
+    return '{"' + escaped.replace("\0", '","') + '"}'
 
 
 class PostgreSQL(Dialect):
@@ -120,7 +140,9 @@ class PostgreSQL(Dialect):
         execute(connection, f"SELECT {_set(_LOCK, users)}")
 
     def has_aborted(self, connection: Any) -> bool:
-        return bool(connection.connection.info.transaction_status == _IN_ERROR)
+        session = connection.connection
+        status = session.pgconn if hasattr(session, "pgconn") else session.info  # Or psycopg2.
+        return bool(status.transaction_status == _IN_ERROR)
 
     def insert_dedup(
         self, connection: Any, rows: Sequence[DedupRow], shared: Shared, timeout: float
@@ -128,7 +150,11 @@ class PostgreSQL(Dialect):
         session = once_per_session(connection, _read_session)
         direct, many = libpq.is_possible(connection), len(rows) > 1
         sql = _dedup_insert(session, timeout, many, direct)
-        params = (*shared, json.dumps(rows), len(rows)) if many else rows[0] + shared
+        params = (
+            (*shared, *map(_array, zip(*rows, strict=True)), len(rows))
+            if many
+            else rows[0] + shared
+        )
         return (libpq.execute if direct else execute)(connection, sql, params) == 1
 
     def number_rows(self, ids: Sequence[int], first: int) -> tuple[str, str]:

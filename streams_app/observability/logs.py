@@ -3,8 +3,10 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
+
+from streams_app.consumer import report
 
 
 @lru_cache(maxsize=1)
@@ -12,27 +14,34 @@ def _format_second(second: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
 
 
-class _ConsoleFormatter(logging.Formatter):
-    """The standard formatter takes several percent of a quick handler's time."""
-
+class _Console(logging.StreamHandler):  # type: ignore[type-arg]
     def format(self, record: logging.LogRecord) -> str:
-        stamp = f"{_format_second(int(record.created))}.{int(record.msecs):03}"
-        text = super().format(record) if record.exc_info else record.getMessage()
-        return f"{stamp} {record.levelname:<7} {text}"
+        return _line(record.created, record.levelname, super().format(record))
+
+    def print_info(self, text: str) -> None:
+        with suppress(OSError, ValueError):
+            self.stream.write(f"{_line(time.time(), 'INFO', text)}\n")
+            self.stream.flush()
+
+
+def _line(moment: float, level: str, text: str) -> str:
+    return f"{_format_second(int(moment))}.{int(moment % 1 * 1000):03} {level:<7} {text}"
 
 
 @contextmanager
 def shown_on_console(verbosity: int) -> Iterator[None]:
     """Unless the project's LOGGING speaks of this logger, show each outcome."""
-    logger = logging.getLogger("streams_app")
-    level, handler = logger.level, logging.StreamHandler()
-    handler.setFormatter(_ConsoleFormatter())
+    logger, console = logging.getLogger("streams_app"), _Console()
+    level = logger.level
     if level == logging.NOTSET:
         logger.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))
+    if not report.logger.hasHandlers() and not report.logger.filters and report.logger.propagate:
+        report.print_plainly = console.print_info
     if not logger.hasHandlers():
-        logger.addHandler(handler)
+        logger.addHandler(console)
     try:
         yield
     finally:
+        report.print_plainly = None
         logger.setLevel(level)
-        logger.removeHandler(handler)
+        logger.removeHandler(console)

@@ -1,6 +1,8 @@
 """The relay's hold on one Redis key: append to it, notice what it lost, and track its groups."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 from django.db.models import Case, F, Q, QuerySet, When
 
@@ -85,15 +87,33 @@ class PartitionCursor:
 
     def append(self, rows: Sequence[ReadyRow]) -> int:
         """Return how many were sent. It is fewer than all if earlier entries are gone."""
-        for start in range(0, len(rows), CHUNK):
-            chunk = rows[start : start + CHUNK]
-            if (first := self._append(chunk)) is None:
-                return start
-            # If this fails the anchors are ahead of the outbox, and the relay starts afresh.
-            ids = [row.id for row in chunk]
-            if not mark_sent(self.alias, ids, self.row.partition, first, self.lease.token):
-                raise LeaseLost
+        chunks = [rows[start : start + CHUNK] for start in range(0, len(rows), CHUNK)]
+        with closing(self._append_ahead(chunks)) as firsts:
+            for done, (chunk, first) in enumerate(zip(chunks, firsts, strict=True)):
+                if first is None:
+                    return done * CHUNK
+                # If this fails the anchors are ahead of the outbox, and the relay starts afresh.
+                ids = [row.id for row in chunk]
+                if not mark_sent(self.alias, ids, self.row.partition, first, self.lease.token):
+                    raise LeaseLost
         return len(rows)
+
+    def _append_ahead(self, chunks: list[Sequence[ReadyRow]]) -> Generator[int | None, None, None]:
+        """From a thread, so that Redis takes the next chunks while the database records one."""
+        if len(chunks) == 1:
+            yield self._append(chunks[0])
+            return
+        go_on = True
+
+        def append(chunk: Sequence[ReadyRow]) -> int | None:
+            nonlocal go_on
+            allowed, go_on = go_on, False  # No chunk may follow one that failed.
+            first = self._append(chunk) if allowed else None
+            go_on = first is not None
+            return first
+
+        with ThreadPoolExecutor(1) as helper:
+            yield from helper.map(append, chunks)
 
     def _append(self, rows: Sequence[ReadyRow]) -> int | None:
         # Positions only grow, even if the clock of a new primary is behind.

@@ -14,6 +14,7 @@ from django.db.utils import load_backend
 
 from streams_app.core.outages import REMIND_EVERY
 from streams_app.db.connections import close
+from streams_app.db.dialect import WORKER_OWNED
 from streams_app.db.dialects import DIALECTS
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error
 
@@ -30,6 +31,7 @@ def _new_connection(alias: str) -> Any:
         "OPTIONS": {name: value for name, value in given["OPTIONS"].items() if name != "pool"},
         "CONN_MAX_AGE": given["CONN_MAX_AGE"] or None,
         "CONN_HEALTH_CHECKS": True,
+        WORKER_OWNED: True,
     }
     # Not a copy, so that a password rotated in the settings is still seen.
     connection = load_backend(given["ENGINE"]).DatabaseWrapper(ChainMap(own, given), alias)

@@ -1,10 +1,14 @@
 -- Append events under consecutive IDs, unless an entry that should be there is gone.
--- ARGV: the ID to stay above (milliseconds, sequence), the field names, the events, then each
---   anchor's entry ID and event ID. The names are a JSON array, and so are the events, with one
---   string for each name and event.
+-- ARGV: the ID to stay above (milliseconds, sequence), the layout, the events, then each anchor's
+--   entry ID and event ID. The layout is JSON: {{field, the value that all share or false}...}.
+--   The events are one JSON array of their other values. Only the last two may be empty.
 -- Returns the first new ID, or nil if an anchor is gone.
 if not holds_all(5, #ARGV) then return false end
-local names, values = cjson.decode(ARGV[3]), cjson.decode(ARGV[4])
+local values, command, slots = cjson.decode(ARGV[4]), {'XADD', key, ''}, {}
+for i, field in ipairs(cjson.decode(ARGV[3])) do
+  command[2 * i + 2], command[2 * i + 3] = field[1], field[2]
+  if not field[2] then slots[#slots + 1] = 2 * i + 3 end
+end
 
 local time = redis.call('TIME')
 local ms, seq = time[1] * 1000 + math.floor(time[2] / 1000), 0
@@ -16,24 +20,29 @@ stay_above(ARGV[1], ARGV[2])
 local info = stream_info()
 if info then stay_above(string.match(info['last-generated-id'], '(%d+)-(%d+)')) end
 -- The outbox packs an ID into 64 bits, with six digits for the sequence.
-if seq + #values / #names >= 999999 then ms, seq = ms + 1, 0 end
+if seq + #values / #slots >= 999999 then ms, seq = ms + 1, 0 end
 if ms > 9e12 then
   return redis.error_reply('ERR another producer gave ' .. key .. ' an ID that is not a time')
 end
 
+local function without_empty_fields(full)
+  local kept = {unpack(full, 1, 3)}
+  for i = 4, #full, 2 do
+    if full[i + 1] ~= '' then kept[#kept + 1], kept[#kept + 2] = full[i], full[i + 1] end
+  end
+  return kept
+end
+
 local prefix = string.format('%.0f-', ms)
 local first = prefix .. seq
-local command = {'XADD', key}
-for before = 0, #values - 1, #names do
-  local last = 3
+for before = 0, #values - 1, #slots do
   command[3] = prefix .. seq
-  for i = 1, #names do
-    local value = values[before + i]
-    if value ~= '' then
-      command[last + 1], command[last + 2], last = names[i], value, last + 2
-    end
+  for i = 1, #slots do command[slots[i]] = values[before + i] end
+  if command[#command] == '' and command[#command - 2] == '' then
+    redis.call(unpack(command, 1, #command - 4))
+  else
+    redis.call(unpack(without_empty_fields(command)))
   end
-  redis.call(unpack(command, 1, last))
   seq = seq + 1
 end
 return first
