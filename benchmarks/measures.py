@@ -1,22 +1,19 @@
 """Each measure runs every contender once, and yields (figure, value)."""
 
-import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from benchmarks import history
-from benchmarks.rig import ADMIN_APPS, Rig
+from benchmarks.fairness import Figures, fairness
+from benchmarks.rig import ADMIN_APPS, CONSUME, RELAY, Rig, cpu_seconds
 from tools.processes import children_of, wait_for
 
-Figures = Iterator[tuple[str, float]]
 Rigs = Callable[[str], Rig]
-CONSUME = ("manage.py", "stream_consume")
-RELAY = ("manage.py", "stream_relay")
 BACKLOG = 6000
 RELAYED = 60_000
 
@@ -147,12 +144,6 @@ def large_tables(rigs: Rigs) -> Figures:
     yield "relay future", _relay_rate(future, "ours", RELAYED)
 
 
-def _cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    own = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-    return own + sum(map(_cpu_seconds, children_of(pid)))
-
-
 def idling(rigs: Rigs) -> Figures:
     rig, seconds = rigs("idle"), 20
     rig.database.execute("ALTER DATABASE idle SET log_statement = 'all'")
@@ -161,7 +152,7 @@ def idling(rigs: Rigs) -> Figures:
     def totals(pid: int) -> list[float]:
         log = rig.postgres.log.read_text()
         commands = rig.redis.info("stats")["total_commands_processed"]
-        return [_cpu_seconds(pid) * 100, log.count("statement: "), commands]
+        return [cpu_seconds(pid) * 100, log.count("statement: "), commands]
 
     with rig.running("ours", *CONSUME) as pid:
         rig.run("ours", "fill_outbox", 10)
@@ -208,6 +199,7 @@ MEASURES = {
         consuming,
         slow_commits,
         scaling,
+        fairness,
         latency,
         large_tables,
         idling,

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from tools.database_servers import PostgreSQL
-from tools.processes import wait_for
+from tools.processes import children_of, wait_for
 from tools.redis_servers import RedisServer
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ROOT / ".venv-peers"
+CONSUME = ("manage.py", "stream_consume")
+RELAY = ("manage.py", "stream_relay")
 _APPS = {
     "ours": ["streams_app"],
     "celery_outbox": ["django_celery_outbox"],
@@ -25,6 +27,13 @@ _APPS = {
 ADMIN_APPS = [
     f"django.contrib.{name}" for name in ("admin", "auth", "contenttypes", "messages", "sessions")
 ]
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of a process and its living children."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    own = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return own + sum(map(cpu_seconds, children_of(pid)))
 
 
 def install_peers() -> None:

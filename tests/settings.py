@@ -33,3 +33,4 @@ _given = json.loads(os.environ.get("TEST_WORLD", "{}"))
 globals().update(_given)
 if _given.get("PROBE_DECLARATIONS"):
     INSTALLED_APPS = [app for app in INSTALLED_APPS if not app.startswith("example_project")]
+INSTALLED_APPS += _given.get("EXTRA_APPS", [])

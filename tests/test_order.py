@@ -120,6 +120,7 @@ def test_a_heartbeat_never_takes_an_entry_back(world):
     publish_numbers(stream, [0])
     world.relay()
     ids = world.strand(consumer="new-owner")
+    world.redis().xclaim("s", "g", "new-owner", 0, ids, idle=10**6, justid=True)
     with Broker() as broker:
         reader = GroupReader(broker, stream.options, "g", "old-owner")
         reader.keep_alive(-1, ids)

@@ -30,7 +30,7 @@ def test_four_workers_racing_on_one_business_id_apply_it_once(world):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_finishes_the_running_handler_and_hands_back_the_rest(world, number):
+def test_a_signal_finishes_the_running_handler_and_releases_the_rest(world, number):
     stream, latch = world.declare(), world.latch()
     publish_numbers(stream, range(30))
     publish_numbers(stream, [30], **latch.data)
@@ -144,6 +144,10 @@ def test_an_outage_during_a_retry_gives_the_attempt_back(world):
         ([], {"REDIS_URL": "redis://:hun/ter2@localhost"}, "percent-encode"),
         (["--burst"], {"REDIS_URL": "unix:///nowhere?password=hunter2"}, "Start it, or correct"),
         (["--threads", "0"], {}, "not a whole number from 1"),
+        (["--connections", "2"], {}, "not a whole number from 3"),
+        (["--max-memory", "lots"], {}, "not a size such as 512"),
+        (["--max-memory", "5"], {}, "Raise --max-memory"),
+        (["--burst", "--processes", "2"], {}, "--processes needs worker processes"),
     ],
 )
 def test_bad_input_gets_a_remedy(world, arguments, streams, remedy):
@@ -187,20 +191,16 @@ def test_reload_restarts_when_code_changes(world):
     stream, module = world.declare(), world.folder / "watched.py"
     module.write_text("")
     worker = world.worker(
-        "--reload", environment={"PYTHONPATH": str(world.folder), "TEST_IMPORT": "watched"}
+        "--reload",
+        "--processes",
+        2,
+        environment={"PYTHONPATH": str(world.folder), "TEST_IMPORT": "watched"},
     )
     worker.logged("serves s/g")
-    wait_for(
-        lambda: (
-            "changed, reloading" in worker.log
-            or worker.log.count("serves s/g") > 1
-            or module.touch()
-        )
-    )
-    wait_for(lambda: worker.log.count("serves s/g") > 1)
+    wait_for(lambda: worker.log.count("serves s/g") > 2 or module.touch())
     publish_numbers(stream, [0])
     world.wait_for_effects(1)
-    assert "Traceback" not in worker.log
+    assert (worker.stop(), "Traceback" in worker.log) == (0, False)
 
 
 @several_writers

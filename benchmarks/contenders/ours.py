@@ -9,7 +9,7 @@ from django.db.models import F
 from benchmarks import work
 from benchmarks.models import PlainAccount, TrackedAccount
 from benchmarks.streams import stream
-from streams_app import TrackedQuerySet
+from streams_app import Stream, TrackedQuerySet
 
 
 def _arguments(data: work.Data) -> dict[str, Any]:
@@ -26,6 +26,14 @@ def publish(count: int) -> float:
 
 def publish_steadily(count: int) -> list[float]:
     return work.commit_times(count, _publish)
+
+
+def publish_one(key: int) -> None:
+    _publish(next(work.events(1)) | {"key": key})
+
+
+def publish_trouble() -> None:
+    Stream("trouble").publish("happened", {}, delay=2)
 
 
 def fill_outbox(count: int, keys: int = 10_000) -> None:

@@ -168,8 +168,9 @@ class GroupReader:
         self._key(partition).call("XACK", self.group, *map(str.encode, ids))
 
     def keep_alive(self, partition: int, ids: Sequence[str]) -> None:
+        idle = int(self.broker.settings.heartbeat_every * 500)
         with suppress(GroupMissing):
-            self._key(partition).run("keep_alive", self.group, self.consumer, *ids)
+            self._key(partition).run("keep_alive", self.group, self.consumer, idle, " ".join(ids))
 
     def release(self, partition: int, ids: Sequence[str], *, started: bool = False) -> int:
         """Let any worker take these entries at once. Unless `started`, the delivery is undone."""

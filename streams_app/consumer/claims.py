@@ -17,7 +17,7 @@ from streams_app.consumer import key_queue
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
 from streams_app.consumer.held import Held
-from streams_app.consumer.outcome import Outcome
+from streams_app.consumer.outcome import Kind, Outcome
 from streams_app.consumer.pacing import RoundSize
 from streams_app.consumer.source import Source
 from streams_app.core import chunks
@@ -76,7 +76,11 @@ class Claims(Held, Source):
         return self.deliveries()
 
     def done(self, outcome: Outcome) -> None:
-        self.size.completed += len(self.drop(outcome.deliveries))
+        self.size.completed += len(outcome.deliveries)
+        if outcome.kind in (Kind.PROCESSED, Kind.DUPLICATE, Kind.SKIPPED):
+            self.finish(outcome.deliveries)
+        else:
+            self.drop(outcome.deliveries)
 
     def end_round(self) -> None:
         self.size.adjust(self.leave_round())
@@ -93,7 +97,7 @@ class Claims(Held, Source):
             return
         try:
             with guarded_transaction(self.alias):
-                rows = self._rows.filter(id__in=due, state=State.WAITING, due_at__lte=DatabaseNow())
+                rows = key_queue.waiting(self.alias, due).filter(due_at__lte=DatabaseNow())
                 locked = dict(_locked(rows).order_by("due_at", "id").values_list("id", "line"))
                 ids = self._choose(locked, count)
                 taken = self._claim(ids) if ids else []
@@ -141,7 +145,7 @@ class Claims(Held, Source):
         return {"run": claim, "owner": self.worker, "due_at": expires}
 
     def _claim(self, ids: list[int]) -> list[Delivery]:
-        rows = self._rows.filter(id__in=ids, state=State.WAITING)
+        rows = key_queue.waiting(self.alias, ids)
         counts = {"attempts": F("attempts") + 1, "version": F("version") + 1}
         free = rows.filter(run=Claim.NONE, crashes=0)
         if free.update(**counts, **self._claiming(Claim.SHARED)) < len(ids):
@@ -149,8 +153,18 @@ class Claims(Held, Source):
         by_id = {row.id: row for row in rows}
         return [Delivery.from_row(self.group, by_id[row_id]) for row_id in ids]
 
+    def _checkpoint(self) -> None:
+        """Delete the rows that are done, as XACK does for entries."""
+        if finished := self.take_finished():
+            try:
+                key_queue.delete([delivery.row for delivery in finished if delivery.row])
+            except DATABASE_ERRORS:
+                self.add(finished)  # Released, they come again and are recognised.
+                raise
+
     def release(self, deliveries: Sequence[Delivery]) -> None:
         """Give these back unused, and let every queue that this round touched move on."""
+        self._checkpoint()
         if deliveries:
             key_queue.defer(deliveries, None)
             self.drop(deliveries)
@@ -161,7 +175,7 @@ class Claims(Held, Source):
         self._touched.clear()
 
     def release_unstarted(self) -> None:
-        if unstarted := self.take_unstarted():
+        if (unstarted := self.take_unstarted()) is not None and (unstarted or self._finished):
             self.release(unstarted)
 
     def renew(self) -> None:

@@ -52,9 +52,8 @@ class Completer:
                 key_queue.store(first, due_at=DatabaseNow(outcome.wait), **self._columns(outcome))
         elif outcome.kind is Kind.DEFERRED:
             key_queue.defer(outcome.deliveries, outcome.wait, **outcome.columns)
-        elif first.row is not None:
-            with guarded_transaction(self.alias):
-                key_queue.finish(outcome.deliveries)
+        else:
+            key_queue.resolve(outcome.deliveries)
         return outcome
 
     def _columns(self, outcome: Outcome) -> dict[str, Any]:

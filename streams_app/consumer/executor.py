@@ -87,7 +87,7 @@ class Executor:
         wrapped = middleware.compose(given, function)
         if handler.atomic:
             first = partial(_insert_dedup_rows, run, handler.timeout)
-            writes = OwnWrites(first, partial(dedup.find, run), partial(key_queue.finish, run))
+            writes = OwnWrites(first, partial(dedup.find, run), partial(key_queue.resolve, run))
             self.caller.call(call, wrapped, writes)
         else:
             connection = connections[self.caller.alias]
@@ -107,7 +107,7 @@ class Executor:
                     raise
                 close_connections()
                 self.stopping.wait(tries - 1)
-        key_queue.finish(run)
+        key_queue.resolve(run)
 
 
 def _insert_dedup_rows(run: Run, timeout: float, connection: Any) -> None:

@@ -15,6 +15,7 @@ class Held:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._held: dict[Delivery, None] = {}
+        self._finished: list[Delivery] = []
         # None while a round is being planned, and so nothing may be released.
         self._running: Sequence[Delivery] | None = ()
         self._since = 0.0
@@ -36,6 +37,18 @@ class Held:
         """Return those that were held."""
         with self._lock:
             return [d for d in deliveries if self._held.pop(d, False) is None]
+
+    def finish(self, deliveries: Iterable[Delivery]) -> int:
+        """Keep these for the next checkpoint. Return how many of them were held."""
+        ours = self.drop(deliveries)
+        with self._lock:
+            self._finished += ours
+        return len(ours)
+
+    def take_finished(self) -> list[Delivery]:
+        with self._lock:
+            finished, self._finished = self._finished, []
+            return finished
 
     def begin_round(self) -> None:
         with self._lock:

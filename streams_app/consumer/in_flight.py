@@ -32,7 +32,6 @@ class InFlight(Held):
     def __init__(self, reader: GroupReader) -> None:
         super().__init__()
         self.reader = reader
-        self._unacknowledged: list[Delivery] = []
         self._checkpoint_at = 0.0
 
     def is_full(self) -> bool:
@@ -56,21 +55,12 @@ class InFlight(Held):
             self.checkpoint(self.reader)
         return super().start(run)
 
-    def done(self, deliveries: Sequence[Delivery]) -> int:
-        """Return how many of them were in flight here."""
-        ours = self.drop(deliveries)
-        with self._lock:
-            self._unacknowledged += ours
-        return len(ours)
-
     def checkpoint(self, reader: GroupReader) -> None:
         """The only way to XACK. Whatever makes an outcome durable must come before it.
 
         If this fails the entries come again, and are recognised.
         """
-        with self._lock:
-            completed, self._unacknowledged = self._unacknowledged, []
-        for partition, ids in _ids(completed):
+        for partition, ids in _ids(self.take_finished()):
             reader.acknowledge(partition, ids)
 
     def release(self, reader: GroupReader, deliveries: Run, *, started: bool = False) -> None:

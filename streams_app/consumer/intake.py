@@ -60,7 +60,6 @@ class Intake(Source):
             shortest, longest = STALL_WAITS
             self._stall_wait = min(max(self._stall_wait * 1.5, shortest), longest)
             self.stopping.wait(min(self._stall_wait, seconds))
-            self.claim_is_due = True  # What it waits for may have been released.
         elif self._caught_up and not self.in_flight and not self.claim_is_due and seconds > 0:
             count = min(self.size.count, PER_BLOCKING_READ)
             few = self._add(self.reader.wait(count, seconds)) < count
@@ -126,6 +125,7 @@ class Intake(Source):
                 break
             order, head = self._pending_ahead.order(partition, held, enough)
             self.in_flight.drop(order.lost)
+            self.claim_is_due |= order.waits_for_released
             if self._restorer.close_gap(partition, head, held):
                 ready += order.ready
                 if order.blocker:
@@ -142,6 +142,7 @@ class Intake(Source):
         return known if known and known[0] == blocker else (blocker, time.monotonic())
 
     def _make_room(self) -> None:
+        self._stall_wait = max(self._stall_wait, STALL_WAITS[1] / 4)
         self.busy.note_full(self.in_flight.deliveries())
         for partition, held in by_partition(self.in_flight.deliveries()).items():
             blocker, since = self._blockers.get(partition, (None, 0.0))
@@ -174,7 +175,7 @@ class Intake(Source):
         return self.in_flight.start(run)
 
     def done(self, outcome: Outcome) -> None:
-        self.size.completed += self.in_flight.done(outcome.deliveries)
+        self.size.completed += self.in_flight.finish(outcome.deliveries)
         if outcome.duration:
             self.busy.note_run(outcome.deliveries, outcome.duration, time.monotonic())
         else:

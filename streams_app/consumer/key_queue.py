@@ -39,11 +39,17 @@ def rows_on(alias: str) -> QuerySet[FailedEvent]:
     return FailedEvent.objects.using(alias)
 
 
+def waiting(alias: str, ids: Iterable[int]) -> QuerySet[FailedEvent]:
+    # With `state = …`, stale statistics send PostgreSQL through every waiting row.
+    others = [state for state in State.values if state != State.WAITING]
+    return rows_on(alias).filter(id__in=ids).exclude(state__in=others)
+
+
 def find(deliveries: Sequence[Delivery]) -> tuple[set[str], set[int]]:
     """The identities that have a row, and the queues that are occupied."""
     alias = deliveries[0].group.options.using
-    identities = [delivery.identity for delivery in deliveries]
-    return inbox.select_stored(alias, identities, {delivery.queue for delivery in deliveries})
+    stored = inbox.select_stored(alias, [delivery.identity for delivery in deliveries])
+    return stored, set(inbox.select_occupied(alias, list({d.queue for d in deliveries})))
 
 
 # What a row holds
@@ -153,18 +159,21 @@ def store(delivery: Delivery, **values: Any) -> None:
         raise Superseded from error
 
 
-def finish(deliveries: Sequence[Delivery]) -> None:
-    """Take any stored ones out of their queue."""
-    if deliveries[0].row is None:
-        return
-    alias, rows = deliveries[0].group.options.using, [d.row for d in deliveries if d.row]
-    for row in rows:
+def resolve(deliveries: Sequence[Delivery]) -> None:
+    """In the handler's transaction: close the rows that dedup could not keep from running again.
+
+    The others wait for `delete`, as entries wait for XACK.
+    """
+    for row in [d.row for d in deliveries if d.row and (d.row.first_dead_at or d.row.apply_anyway)]:
         # A former dead letter stays, so that a resend cannot bring it back.
         if row.first_dead_at:
             update(row, state=State.RESOLVED, line=None, due_at=None, **UNCLAIMED)
-    for version, ids in _ids_by_version(row for row in rows if not row.first_dead_at).items():
-        if inbox.delete_stored(alias, ids, version) < len(ids):
+        elif not delete([row]):
             raise Superseded
+
+
+def delete(rows: Sequence[FailedEvent]) -> int:
+    return unchanged(rows)._raw_delete(rows[0]._state.db)  # type: ignore[attr-defined]
 
 
 def defer(deliveries: Sequence[Delivery], wait: float | None, **values: Any) -> None:
@@ -213,7 +222,8 @@ def _insert(alias: str, rows: list[dict[str, Any]]) -> None:
 
 def promote(alias: str, queues: Iterable[int | None]) -> None:
     """Make the first row of each queue due. Call this once the change to it has committed."""
-    _make_due(alias, inbox.select_first_behind(alias, [q for q in set(queues) if q is not None]))
+    firsts = inbox.select_occupied(alias, [queue for queue in set(queues) if queue is not None])
+    _make_due(alias, list(filter(None, firsts.values())))
 
 
 def promote_stranded(alias: str, stream: str, group: str) -> None:
@@ -224,5 +234,4 @@ def promote_stranded(alias: str, stream: str, group: str) -> None:
 
 def _make_due(alias: str, ids: Sequence[int]) -> None:
     if ids:
-        behind = rows_on(alias).filter(id__in=ids, state=State.WAITING, due_at=None)
-        behind.update(due_at=DatabaseNow())
+        waiting(alias, ids).filter(due_at=None).update(due_at=DatabaseNow())

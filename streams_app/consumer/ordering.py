@@ -6,13 +6,16 @@ is the lock table.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from streams_app.broker import GroupReader
+from streams_app.broker.groups import RELEASED
 from streams_app.consumer.delivery import Delivery
 from streams_app.core.entries import id_order
 
-_FIRST_PAGE, _LATER_PAGES = 16, 1000
+_FIRST_PAGE, _LARGEST_PAGE = 16, 1000
+_MOST_REMEMBERED = 10_000
 
 
 class Pending(NamedTuple):
@@ -20,6 +23,7 @@ class Pending(NamedTuple):
     ours: bool
     key: bytes | None = b""
     """Of an entry that is not ours. None if it was deleted, and so might have had any key."""
+    released: bool = False
 
 
 class Order(NamedTuple):
@@ -28,13 +32,15 @@ class Order(NamedTuple):
     """No longer pending with this consumer."""
     blocker: Pending | None = None
     """The earliest entry that holds any of the others up."""
+    waits_for_released: bool = False
 
 
 def order(held: Sequence[Delivery], pel: Iterable[Pending], enough: int) -> Order:
     """Both are of one partition, oldest first. The PEL is read only as far as it matters."""
     unseen = {delivery.entry.id: delivery for delivery in held}
     undecided = Counter(delivery.key for delivery in held)
-    ready, lost, blocker = list[Delivery](), list[Delivery](), None
+    ready, lost, blockers = list[Delivery](), list[Delivery](), list[Pending]()
+    stopped_at = None
     for pending in pel:
         delivery = unseen.pop(pending.entry_id, None)
         if delivery and not pending.ours:
@@ -46,16 +52,16 @@ def order(held: Sequence[Delivery], pel: Iterable[Pending], enough: int) -> Orde
                 if not undecided[key]:
                     del undecided[key]
         elif pending.key is None:
-            blocker = blocker or pending
+            blockers.append(pending)
             undecided.clear()
         elif pending.key and undecided.pop(pending.key, 0):
-            blocker = blocker or pending
+            blockers.append(pending)
         if not undecided or len(ready) == enough:
-            passed = id_order(pending.entry_id)
-            return Order(
-                ready, lost + [d for d in unseen.values() if d.place[1:] < passed], blocker
-            )
-    return Order(ready, [*lost, *unseen.values()], blocker)
+            stopped_at = id_order(pending.entry_id)
+            break
+    lost += takewhile(lambda d: not stopped_at or d.place[1:] < stopped_at, unseen.values())
+    released = any(blocker.released for blocker in blockers)
+    return Order(ready, lost, next(iter(blockers), None), released)
 
 
 class PendingAhead:
@@ -63,7 +69,7 @@ class PendingAhead:
 
     def __init__(self, reader: GroupReader) -> None:
         self.reader = reader
-        self._keys: dict[int, dict[str, bytes]] = {}
+        self._keys: dict[int, dict[str, bytes | None]] = {}
 
     def forget(self) -> None:
         """After a failover, an ID can belong to another event."""
@@ -80,19 +86,26 @@ class PendingAhead:
 
     def _walk(self, partition: int, held: Sequence[Delivery]) -> Iterator[Pending]:
         held_ids, me = {delivery.entry.id for delivery in held}, self.reader.consumer
-        known, start, count = self._keys.get(partition, {}), "-", _FIRST_PAGE
-        remembered = self._keys[partition] = {}
+        keys, start, count = self._keys.setdefault(partition, {}), "-", _FIRST_PAGE
+        if len(keys) > _MOST_REMEMBERED:
+            keys.clear()
         while True:
             page = self.reader.owners(partition, start, held[-1].entry.id, count)
-            others = [id_ for id_, owner in page if owner != me or id_ not in held_ids]
-            keys = self.reader.order_keys(partition, [id_ for id_ in others if id_ not in known])
-            keys |= {id_: known[id_] for id_ in others if id_ in known}
-            remembered.update((id_, key) for id_, key in keys.items() if key is not None)
-            for entry_id, _ in page:
-                key = keys.get(entry_id, b"")
+            others = dict.fromkeys(id_ for id_, owner in page if owner != me or id_ not in held_ids)
+            unknown, at_once = (id_ for id_ in others if id_ not in keys), 1
+            for entry_id, owner in page:
+                if entry_id not in others:
+                    yield Pending(entry_id, True)
+                    continue
+                # Redis copies a whole entry to find its key, and often the first one decides.
+                if entry_id not in keys:
+                    keys |= self.reader.order_keys(partition, list(islice(unknown, at_once)))
+                    at_once *= 8
                 # A deleted entry cannot be claimed, so whoever has it in flight may complete it.
-                ours = entry_id not in keys or (key is None and entry_id in held_ids)
-                yield Pending(entry_id, ours, key)
+                key = keys[entry_id]
+                yield Pending(
+                    entry_id, key is None and entry_id in held_ids, key, owner == RELEASED
+                )
             if len(page) < count:
                 return
-            start, count = f"({page[-1][0]}", _LATER_PAGES
+            start, count = f"({page[-1][0]}", min(count * 8, _LARGEST_PAGE)

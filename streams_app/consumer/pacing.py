@@ -12,8 +12,8 @@ MOST_PER_ROUND = 1000
 
 BUSY_AFTER, BUSY_WINDOW = 0.5, 5.0
 """A key is busy once it has had that many seconds of a backlog's time, within the window."""
-WORTH_STORING = 0.001
-"""A quicker handler gets through its backlog about as fast as the backlog could be stored."""
+WORTH_STORING = 0.002
+"""Seconds for each event. Storing would slow a quicker handler down by too much."""
 BUSY_SHARE = 0.05
 """Of the entries in flight, when there is no room for more."""
 

@@ -113,6 +113,10 @@ class Dialect(ABC):
             "ON CONFLICT (business_hash, scope_hash) DO NOTHING"
         )
 
+    def table_of(self, values: Sequence[int]) -> str:
+        """For a FROM: the table `listed`, with these values in its column `n`."""
+        return f"({' UNION ALL '.join(f'SELECT {value:d} AS n' for value in values)}) AS listed"
+
     def number_rows(self, ids: Sequence[int], first: int) -> tuple[str, str]:
         """For an UPDATE: an expression that counts these rows from `first`, and its WHERE."""
         cases = " ".join([f"WHEN {row:d} THEN {place}" for place, row in enumerate(ids)])

@@ -1,18 +1,19 @@
 """Look up dedup rows, and the statements behind the key queue."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from django.db import connections
 
 from streams_app.db.dialect import PROCESSED
 from streams_app.db.dialects import dialect_of
-from streams_app.db.statements import execute_hot, fetch_hot, insert_rows, marks, numbers
+from streams_app.db.statements import fetch_hot, insert_rows, marks, numbers
 from streams_app.models import FailedEvent
 
 FAILED = FailedEvent._meta.db_table
 _SUSPECT = "(crashes > 0 OR run <> '')"
 _QUEUES_PER_STATEMENT = 400
+_SHORT_QUEUE = 8
 
 
 class Due(NamedTuple):
@@ -25,6 +26,7 @@ class Due(NamedTuple):
 class Queued(NamedTuple):
     """What decides whether a row may be claimed."""
 
+    queue: int
     id: int
     state: str
     wait: int | None
@@ -50,32 +52,9 @@ def has_stored_events(alias: str, stream: str, group: str) -> bool:
     return bool(fetch_hot(connection, sql, (stream, group)))
 
 
-def select_stored(
-    alias: str, identities: Sequence[str], queues: Collection[int]
-) -> tuple[set[str], set[int]]:
-    """Which of these events already have a row, and which of these queues have any."""
-    connection = connections[alias]
-    known: set[str] = set()
-    empty = set(queues)
-    # One queue can hold any number of rows, so read a page at a time and drop the queues seen.
-    while True:
-        limit = len(empty) + 100
-        sql = (
-            f"SELECT * FROM (SELECT '' AS identity, line FROM {FAILED} "
-            f"WHERE line IN ({numbers(empty)}) ORDER BY line LIMIT {limit}) AS occupied"
-        )
-        if identities:
-            sql += (
-                f" UNION ALL SELECT identity, NULL FROM {FAILED} "
-                f"WHERE identity IN ({marks(len(identities))})"
-            )
-        rows = fetch_hot(connection, sql, identities)
-        known.update(identity for identity, queue in rows if queue is None)
-        occupied = [queue for _, queue in rows if queue is not None]
-        empty.difference_update(occupied)
-        if len(occupied) < limit or not empty:
-            return known, set(queues) - empty
-        identities = ()
+def select_stored(alias: str, identities: Sequence[str]) -> set[str]:
+    sql = f"SELECT identity FROM {FAILED} WHERE identity IN ({marks(len(identities))})"
+    return {identity for (identity,) in fetch_hot(connections[alias], sql, identities)}
 
 
 def insert_stored(alias: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -85,11 +64,6 @@ def insert_stored(alias: str, rows: Sequence[Mapping[str, Any]]) -> None:
     one_row = f"({marks(len(names) - 1)}, CASE WHEN %s THEN {dialect.now} END)"
     template = f"INSERT INTO {FAILED} ({dialect.columns(' '.join(names))}) VALUES {{}}"
     insert_rows(connection, template, [tuple(row.values()) for row in rows], one_row)
-
-
-def delete_stored(alias: str, ids: Iterable[int], version: int) -> int:
-    sql = f"DELETE FROM {FAILED} WHERE id IN ({numbers(ids)}) AND version = {version:d}"
-    return execute_hot(connections[alias], sql)
 
 
 def select_due(
@@ -107,41 +81,50 @@ def select_due(
     return list(map(Due._make, fetch_hot(connection, sql, (stream, group))))
 
 
-def _in_queue(queue: object) -> str:
-    # With `=`, PostgreSQL may walk the primary key instead, through every other queue's rows.
-    return f"FROM {FAILED} WHERE line >= {queue} AND line <= {queue} ORDER BY line, id"
+def _from_queue(queue: object, limit: int) -> str:
+    """This can run on into other queues. The table's size changes faster than its statistics, and
+    with an upper bound PostgreSQL would sort a whole queue, or walk the primary key."""
+    return f"FROM {FAILED} WHERE line >= {queue} ORDER BY line, id LIMIT {limit:d}"
 
 
 def select_queue(alias: str, queue: int, limit: int) -> list[Queued]:
     connection = connections[alias]
     dialect = dialect_of(connection)
     size = f"{dialect.byte_length}(fields) + {dialect.byte_length}(edited_fields)"
-    sql = (
-        f"SELECT id, state, due_at - {dialect.now}, {_SUSPECT}, attempts, owner, "
-        f"{dialect.columns('partition')}, entry_id, {size} {_in_queue(queue)} LIMIT {limit:d}"
+    columns = (
+        f"line, id, state, due_at - {dialect.now}, {_SUSPECT}, attempts, owner, "
+        f"{dialect.columns('partition')}, entry_id, {size}"
     )
-    return list(map(Queued._make, fetch_hot(connection, sql)))
+    # Most queues are short, so look before reading far.
+    for count in (min(limit, _SHORT_QUEUE), limit):
+        found = fetch_hot(connection, f"SELECT {columns} {_from_queue(queue, count)}")
+        rows = [Queued._make(row) for row in found if row[0] == queue]
+        if len(rows) < count or count == limit:
+            break
+    return rows
 
 
-def select_first_behind(alias: str, queues: Sequence[int]) -> list[int]:
-    """The IDs of those queues' first rows that wait and are not yet due at any time."""
-    found = []
+def select_occupied(alias: str, queues: Sequence[int]) -> dict[int, int]:
+    """For each queue with rows, the ID of its first if that needs to be made due, or else 0."""
+    connection, found = connections[alias], dict[int, int]()
+    first = (
+        "CASE WHEN line <> listed.n THEN NULL "
+        "WHEN state = 'waiting' AND due_at IS NULL THEN id ELSE 0 END"
+    )
     for start in range(0, len(queues), _QUEUES_PER_STATEMENT):
-        chunk = queues[start : start + _QUEUES_PER_STATEMENT]
-        wanted = " UNION ALL ".join(f"SELECT {queue:d} AS queue" for queue in chunk)
-        first = "CASE WHEN state = 'waiting' AND due_at IS NULL THEN id END"
-        sql = f"SELECT (SELECT {first} {_in_queue('w.queue')} LIMIT 1) FROM ({wanted}) AS w"
-        found += [row_id for (row_id,) in fetch_hot(connections[alias], sql) if row_id]
+        listed = dialect_of(connection).table_of(queues[start : start + _QUEUES_PER_STATEMENT])
+        sql = f"SELECT listed.n, (SELECT {first} {_from_queue('listed.n', 1)}) FROM {listed}"
+        found.update(row for row in fetch_hot(connection, sql) if row[1] is not None)
     return found
 
 
 def select_stranded(alias: str, stream: str, group: str, limit: int) -> list[int]:
-    """As `select_first_behind`, for all of a group's queues."""
+    """The group's rows that are first in their queues, and still need to be made due."""
     connection = connections[alias]
     sql = (
         f"SELECT id FROM {FAILED} AS behind WHERE stream = %s "
         f"AND {dialect_of(connection).columns('group')} = %s AND due_at IS NULL "
-        f"AND state = 'waiting' AND id = (SELECT id {_in_queue('behind.line')} LIMIT 1) "
+        f"AND state = 'waiting' AND id = (SELECT id {_from_queue('behind.line', 1)}) "
         f"LIMIT {limit:d}"
     )
     return [row_id for (row_id,) in fetch_hot(connection, sql, (stream, group))]

@@ -150,12 +150,15 @@ class PostgreSQL(Dialect):
         session = once_per_session(connection, _read_session)
         direct, many = libpq.is_possible(connection), len(rows) > 1
         sql = _dedup_insert(session, timeout, many, direct)
-        params = (
+        params: tuple[Any, ...] = (
             (*shared, *map(_array, zip(*rows, strict=True)), len(rows))
             if many
             else rows[0] + shared
         )
         return (libpq.execute if direct else execute)(connection, sql, params) == 1
+
+    def table_of(self, values: Sequence[int]) -> str:
+        return f"unnest('{{{numbers(values)}}}'::bigint[]) AS listed (n)"
 
     def number_rows(self, ids: Sequence[int], first: int) -> tuple[str, str]:
         return f"{first - 1:d} + listed.place", (

@@ -58,7 +58,7 @@ class Endpoint(ThreadingHTTPServer):
             return 404, _TEXT, b"Try /healthz or /metrics.\n"
         if self.metrics is None:
             return 404, _TEXT, b"Install the prometheus extra of django-streams-app.\n"
-        with closing(ConnectionPool(1)) as pool, pool.borrow(home_alias()):
+        with closing(ConnectionPool()) as pool, pool.borrow(home_alias()):
             return 200, *self.metrics.render()
 
     @contextmanager

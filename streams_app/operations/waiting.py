@@ -18,8 +18,7 @@ from streams_app.outbox import write
 
 
 def _unclaimed(alias: str, ids: list[int]) -> Rows:
-    waiting = key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING)
-    return waiting.filter(id__in=ids, run=FailedEvent.Run.NONE)
+    return key_queue.waiting(alias, ids).filter(run=FailedEvent.Run.NONE)
 
 
 def retry_now(rows: Rows, actor: str) -> int:

@@ -54,7 +54,7 @@ class ChildOptions:
     read_metrics: Callable[[], object] | None = None
 
 
-def peak_megabytes() -> float:
+def _peak_megabytes() -> float:
     import resource  # Only where there is fork.
 
     unit = 1 if sys.platform == "darwin" else 1024
@@ -81,6 +81,7 @@ class Child:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             refusal = ""
             try:
+                self._require_room()
                 self.worker.run()
             except (Refused, BrokerError) as error:
                 refusal = str(error)
@@ -91,6 +92,11 @@ class Child:
             else:
                 atexit._run_exitfuncs()
         return 1 if refusal else TIMEOUT_EXIT_CODE if self.worker.watchdog.timed_out else 0
+
+    def _require_room(self) -> None:
+        # Not in the supervisor, whose peak includes that of whatever program started it.
+        if self.options.max_memory and _peak_megabytes() >= self.options.max_memory:
+            raise Refused(f"This project needs {_peak_megabytes():.0f} MB. Raise --max-memory.")
 
     def _watch_code(self) -> None:
         """Here and not in the supervisor, since handlers import modules that it never does."""
@@ -115,10 +121,10 @@ class Child:
 
     def _check_memory(self) -> None:
         limit, worker = self.options.max_memory, self.worker
-        if limit and worker.started and not worker.stopping.is_set() and peak_megabytes() > limit:
+        if limit and worker.started and not worker.stopping.is_set() and _peak_megabytes() > limit:
             worker.stopping.set()
             text = "This worker has used %.0f MB, which is over --max-memory, so it is replaced."
-            logger.warning(text, peak_megabytes())
+            logger.warning(text, _peak_megabytes())
 
     def _report(self, *, refusal: str = "", with_metrics: bool = False) -> None:
         worker, now = self.worker, time.monotonic()

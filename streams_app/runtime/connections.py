@@ -69,8 +69,9 @@ class _Slot:
 class ConnectionPool:
     """Holds at most `size` connections to each alias."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int = 1, *, for_handlers: bool = False) -> None:
         self.size = size
+        self.for_handlers = for_handlers
         self._lock = threading.Lock()
         # None stands for a slot that is yet to be made.
         self._idle: list[_Slot | None] = [None] * size
@@ -116,9 +117,9 @@ class ConnectionPool:
                 self._warn()
 
     def _warn(self) -> None:
-        if self.size > 1 and time.monotonic() - self._warned_at > REMIND_EVERY:
+        if self.for_handlers and time.monotonic() - self._warned_at > REMIND_EVERY:
             self._warned_at = time.monotonic()
-            text = "All %d connections for handlers are busy, and groups wait. Raise --connections."
+            text = "Groups wait for a database connection, with %d in use. Raise --connections."
             logger.warning(text, self.size)
 
     def _give_back(self, slot: _Slot | None) -> None:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from streams_app.errors import Refused
 from streams_app.runtime import forking
-from streams_app.runtime.child import Child, ChildOptions, Order, Report, peak_megabytes
+from streams_app.runtime.child import Child, ChildOptions, Order, Report
 from streams_app.runtime.options import WorkerOptions
 from streams_app.runtime.signals import StopRequest
 from streams_app.runtime.worker import TICK, TIMEOUT_EXIT_CODE
@@ -81,9 +81,6 @@ class Supervisor:
 
     def run(self, stop: StopRequest) -> int:
         """Return the exit code, or raise `Refused`."""
-        limit = self.child.max_memory
-        if limit and peak_megabytes() >= limit:
-            raise Refused(f"This project needs {peak_megabytes():.0f} MB. Raise --max-memory.")
         while self._children or not self._stopping:
             if stop.received or self._refusal or self.code_changed:
                 self._stop()

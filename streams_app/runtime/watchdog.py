@@ -134,7 +134,7 @@ def _record(consumer: Consumer, call: Call, failure: Failure) -> None:
     outcome = retrying(delivery, failure, wait, crashes=1)
     source = consumer.claims if delivery.row else consumer.intake
     with (
-        closing(ConnectionPool(1)) as pool,
+        closing(ConnectionPool()) as pool,
         suppress(*DATABASE_ERRORS),
         pool.borrow(consumer.alias),
     ):
@@ -148,7 +148,7 @@ def _release(consumer: Consumer, call: Call, started: bool) -> None:
         in_flight.release(reader, in_flight.drop(call.run), started=started)
         in_flight.release(reader, in_flight.deliveries())
     with (
-        closing(ConnectionPool(1)) as pool,
+        closing(ConnectionPool()) as pool,
         suppress(*DATABASE_ERRORS),
         pool.borrow(consumer.alias),
     ):

@@ -40,8 +40,8 @@ class Worker:
         self.stopping, self.suspects_due = threading.Event(), threading.Event()
         self.started = False
         self.consumers: list[Consumer] = []
-        self._handler_pool = ConnectionPool(1 if options.isolated else options.handler_connections)
-        self._heartbeat_pool = ConnectionPool(1)
+        self._handler_pool = ConnectionPool(options.handler_connections, for_handlers=True)
+        self._heartbeat_pool = ConnectionPool()
         self.watchdog = Watchdog(self.consumers, self._handler_pool)
         # Heartbeats go on until the last handler has finished.
         self._stop_beating = threading.Event()

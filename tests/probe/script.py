@@ -9,6 +9,7 @@ from pathlib import Path
 from django.db import transaction
 
 from streams_app import Reject, Stream
+from tests.probe import handlers
 from tests.probe.models import Effect
 from tools.processes import wait_for
 
@@ -68,6 +69,8 @@ def declare(name="s", group="g", types=("*",), stream=None, options=None, on_dea
     declared.group(group, **(options or {}))
     using = (options or {}).get("using", "default")
     function = _act_on_all if handler.get("batch") else act
+    if "function" in handler:
+        function = getattr(handlers, handler.pop("function"))
     handler = {"backoff": [0], "on_dead": _on_dead if on_dead else None, **handler}
     declared.handler(*types, group=group, **handler)(partial(function, group=group, using=using))
     return declared

@@ -56,9 +56,3 @@ local function group_states()
   return groups
 end
 
--- XCLAIM would steal an entry back from a new owner, and silently drop a deleted one.
-local function owned(group, consumer, id)
-  local row = redis.call('XPENDING', key, group, id, id, 1)[1]
-  if row and row[2] == consumer and fields_of(id) then return row end
-end
-

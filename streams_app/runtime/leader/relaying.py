@@ -24,7 +24,7 @@ class _RelayOfAlias:
     ) -> None:
         self.alias = alias
         self.stop = stop
-        self.pool = ConnectionPool(1)
+        self.pool = ConnectionPool()
         self._usable = alias == home_alias()
         at_home = nullcontext if self._usable else partial(home.borrow, home_alias())
         self.relay = Relay(alias, stop.wait, burst=burst, at_home=at_home)

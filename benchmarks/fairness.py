@@ -1,0 +1,72 @@
+"""What one key, group or event costs the others."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from benchmarks.rig import CONSUME, RELAY, Rig, cpu_seconds
+from tools.processes import wait_for
+
+Figures = Iterator[tuple[str, float]]
+HOT = 20_000
+
+
+def _backlog(rig: Rig, count: int, keys: int) -> None:
+    rig.reset()
+    rig.run("ours", "fill_outbox", count, keys)
+    rig.run("ours", *RELAY, "--burst")
+
+
+def _cold_key_wait(rig: Rig) -> float:
+    """From the first effect until that of a cold key behind 4,000 slow events."""
+    _backlog(rig, 4000, keys=1)
+    rig.run("ours", "publish_one", -1)
+    cold = "SELECT max(at) FILTER (WHERE key = -1) - min(at) FROM benchmarks_effect"
+    with rig.running("ours", *CONSUME, "--processes", 2, handler="slow"):
+        return float(wait_for(lambda: time.sleep(0.2) or rig.one(cold), "the cold key", 120))
+
+
+def _redis_seconds(rig: Rig, processes: int) -> float:
+    def used() -> float:
+        cpu = rig.redis.info("cpu")
+        return float(cpu["used_cpu_sys"] + cpu["used_cpu_user"])
+
+    _backlog(rig, HOT, keys=1)
+    before = used()
+    with rig.running("ours", *CONSUME, "--processes", processes):
+        rig.wait_for_effects(HOT)
+        return used() - before
+
+
+def _worker_seconds(rig: Rig, handler: str) -> float:
+    """With the handler "retry", the first event waits two seconds and the rest are stored."""
+    _backlog(rig, HOT // 2, keys=1 if handler == "retry" else HOT)
+    with rig.running("ours", *CONSUME, handler=handler) as pid:
+        rig.wait_for_relay()
+        before = cpu_seconds(pid)
+        rig.wait_for_effects(HOT // 2)
+        return cpu_seconds(pid) - before
+
+
+def _longest_wait_beside(rig: Rig, trouble: str) -> float:
+    """For a steady group, while another's handler hangs or crashes on every attempt."""
+    rig.reset()
+    with rig.running("ours", *CONSUME, handler=trouble):
+        rig.wait_for_relay()
+        rig.run("ours", "publish_trouble")
+        committed = rig.run("ours", "publish_steadily", 800)
+        rig.wait_for_effects(800)
+        dead = "SELECT count(*) FROM streams_app_failedevent WHERE state = 'dead'"
+        wait_for(lambda: rig.one(dead) == 1, "the dead letter")
+    handled = rig.database.execute("SELECT n, at FROM benchmarks_effect")
+    return float(max(at - committed[n] for n, at in handled))
+
+
+def fairness(rigs: Callable[[str], Rig]) -> Figures:
+    rig = rigs("fresh")
+    yield "cold key", _cold_key_wait(rig)
+    for processes in (1, 4):
+        yield f"hot key redis {processes}", _redis_seconds(rig, processes)
+    for handler in ("plain", "retry"):
+        yield f"cpu {handler}", _worker_seconds(rig, handler)
+    for trouble in ("hang", "crash"):
+        yield f"beside {trouble}", _longest_wait_beside(rig, trouble)

@@ -1,0 +1,56 @@
+"""Handlers that worker processes can be given by name. Each leaves an `Effect` if it returns."""
+
+import asyncio
+import multiprocessing
+import os
+import re
+import time
+
+from django.db import connection
+
+from tests.probe.models import Effect, Owner
+
+_hoard = []
+
+
+def _effect(event, group, n=None):
+    n = event.data.get("n") if n is None else n
+    Effect.objects.create(group=group, key=event.key, n=n, pid=os.getpid())
+
+
+def take_20_ms(event, group, using):
+    time.sleep(0.02)
+    _effect(event, group)
+
+
+def hang_in_the_database(event, group, using):
+    Owner.objects.create(name="locked")
+    connection.cursor().execute("SELECT pg_sleep(600)")
+
+
+def hang_holding_the_interpreter(event, group, using):
+    re.fullmatch("(a+)+b", "a" * 80)
+
+
+async def block_the_event_loop(event, group, using):
+    open(event.data["calls"], "w").write(".")  # noqa: SIM115
+    time.sleep(600)
+
+
+async def await_a_moment(event, group, using):
+    await asyncio.sleep(0)
+    await Effect.objects.acreate(group=group, key=event.key, n=event.data["n"])
+
+
+def keep_100_mb(event, group, using):
+    _hoard.append(b"x" * 100 * 2**20)
+    _effect(event, group)
+
+
+def note_a_terminated_childs_exit_code(event, group, using):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+    child.start()
+    child.terminate()
+    child.join(60)
+    child.kill()
+    _effect(event, group, child.exitcode)

@@ -1,0 +1,136 @@
+"""A busy key delays no other key, and costs little while it waits."""
+
+import pytest
+from django.db.backends.signals import connection_created
+
+from streams_app import Stream
+from streams_app.consumer import in_flight, intake, pacing
+from streams_app.models import DeadLetter, FailedEvent, ProcessedEvent
+from tests.probe.models import Effect
+from tests.world import on_postgres, publish_numbers, several_writers
+from tools.processes import wait_for
+
+
+@pytest.fixture
+def little_room(monkeypatch):
+    for module in (in_flight, intake):
+        monkeypatch.setattr(module, "MOST_ENTRIES", 20)
+
+
+@pytest.mark.parametrize(("workers", "hot_keys"), [(1, 1), (2, 1), (1, 3)])
+def test_a_cold_key_passes_4000_slow_events_of_hot_ones(world, workers, hot_keys):
+    stream = world.declare(function="take_20_ms")
+    publish_numbers(stream, range(4000), keys=hot_keys)
+    stream.publish("t", {"n": -1}, key="cold")
+    world.relay()
+    for _ in range(workers):
+        world.background()
+    wait_for(Effect.objects.filter(key="cold").exists)
+    world.stop_all()
+    assert world.effects().index(-1) < 500
+    for key in range(hot_keys):
+        applied = world.effects(key=f"k{key}")
+        assert applied == list(range(key, 4000, hot_keys))[: len(applied)]
+
+
+@several_writers
+@pytest.mark.parametrize("handler", [{}, {"atomic": False}, {"batch": 3}])
+def test_a_backlog_is_stored_behind_a_long_handler_which_still_runs_once(
+    world, little_room, handler
+):
+    stream, latch = world.declare(**handler), world.latch()
+    publish_numbers(stream, [0], **latch.data)
+    world.background()
+    latch.entered()
+    publish_numbers(stream, range(1, 100))
+    stream.publish("t", {"n": 100}, key="cold")
+    world.background()
+    wait_for(lambda: 100 in world.effects())
+    assert len(world.pending()) <= 21
+    latch.open()
+    world.wait_for_effects(101)
+    world.assert_in_order(101)
+    wait_for(lambda: not FailedEvent.objects.exists())
+    assert latch.calls == 1
+
+
+@several_writers
+def test_a_long_handler_that_fails_after_it_was_copied_uses_its_attempt(world, little_room):
+    stream, latch = world.declare(max_attempts=1, options={"strict": False}), world.latch()
+    publish_numbers(stream, [-1], fails=1, **latch.data)
+    world.background()
+    latch.entered()
+    publish_numbers(stream, range(50))
+    world.background()
+    wait_for(lambda: FailedEvent.objects.count() > 20)
+    latch.open()
+    world.wait_for_effects(50)
+    assert (world.effects(), latch.calls, DeadLetter.objects.count()) == (list(range(50)), 1, 1)
+
+
+def test_a_backlog_is_stored_behind_a_dead_workers_entries(world, little_room):
+    stream = world.declare()
+    publish_numbers(stream, range(200), keys=40)
+    stream.publish("t", {"n": 200}, key="cold")
+    world.relay()
+    stranded = world.strand(40)
+    world.background()
+    world.wait_for_effects(1)
+    assert world.effects() == [200]
+    world.redis().xclaim("s", "g", "gone", 0, stranded, idle=10**6, justid=True)
+    world.wait_for_effects(201)
+    world.assert_in_order(201)
+
+
+@several_writers
+def test_stored_events_of_other_keys_do_not_wait_behind_a_long_handler(world):
+    stream, latch = world.declare(backoff=[3600]), world.latch()
+    publish_numbers(stream, range(10), keys=10, fails=1)
+    publish_numbers(stream, [10], keys=10, **latch.data)
+    publish_numbers(stream, range(11, 60), keys=10)
+    world.burst()
+    FailedEvent.objects.filter(attempts=1).update(due_at=0)
+    world.background()
+    latch.entered()
+    world.background()
+    world.wait_for_effects(55)
+    latch.open()
+    world.wait_for_effects(60)
+    world.assert_in_order(60)
+
+
+@on_postgres
+def test_workers_that_wait_for_a_hot_key_ask_little_of_redis(world, own_redis):
+    """Each command inside a script counts, so this would show a scan of the others' entries."""
+    stream = Stream("s")
+    stream.handler("t", group="g")(id)
+    publish_numbers(stream, range(6000))
+    world.relay()
+    own_redis.call("CONFIG", "RESETSTAT")
+    world.background(threads=4, relay=False)
+    wait_for(lambda: ProcessedEvent.objects.count() == 6000, seconds=90)
+    assert own_redis.call("INFO", "commandstats")["cmdstat_xrange"]["calls"] < 6000
+
+
+@pytest.mark.parametrize(("batch", "most"), [(None, 2), (50, 0.5)])
+def test_stored_events_take_few_statements_of_ours_each(world, monkeypatch, batch, most):
+    monkeypatch.setattr(pacing, "ROUND_TARGET", 0.4)
+    stream = world.declare(backoff=[3600], batch=batch)
+    publish_numbers(stream, [0], fails=1)
+    publish_numbers(stream, range(1, 600))
+    world.burst()
+    FailedEvent.objects.filter(attempts=1).update(due_at=0)
+    statements = []
+
+    def count(execute, sql, *arguments):
+        statements.append("failedevent" in sql)
+        return execute(sql, *arguments)
+
+    def watch(connection, **kwargs):
+        connection.execute_wrappers.append(count)
+
+    connection_created.connect(watch)
+    world.burst("--no-relay")
+    connection_created.disconnect(watch)
+    assert world.effects() == list(range(600))
+    assert 0 < sum(statements) < 600 * most
