@@ -21,6 +21,7 @@ if DATABASES["default"].get("ENGINE") == "django.db.backends.sqlite3":
 
 STREAMS = {"REDIS_URL": env.str("REDIS_URL", default="redis://localhost:6379/0")}
 INSTANCE = env.str("INSTANCE", default=socket.gethostname()).strip()
+CARRIER_URL = env.str("CARRIER_URL", default="http://127.0.0.1:8025/scans").strip()
 
 INSTALLED_APPS = [
     "django.contrib.admin",
@@ -34,6 +35,7 @@ INSTALLED_APPS = [
     "example_project.documents",
     "example_project.flashsale",
     "example_project.notices",
+    "example_project.parcels",
 ]
 MIDDLEWARE = [
     "django.contrib.sessions.middleware.SessionMiddleware",

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from streams_app.errors import InvalidEvent, Reject, Retry
+from streams_app.errors import InvalidEvent, Reject, Retry, Snooze
 from streams_app.event import Event
 
 if TYPE_CHECKING:
@@ -11,7 +11,16 @@ if TYPE_CHECKING:
     from streams_app.tracking.capture import muted
     from streams_app.tracking.queryset import TrackedQuerySet
 
-__all__ = ["Event", "InvalidEvent", "Reject", "Retry", "Stream", "TrackedQuerySet", "muted"]
+__all__ = [
+    "Event",
+    "InvalidEvent",
+    "Reject",
+    "Retry",
+    "Snooze",
+    "Stream",
+    "TrackedQuerySet",
+    "muted",
+]
 
 # Django imports this package before models may be defined, and these names need models.
 _LAZY = {

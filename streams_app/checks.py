@@ -71,6 +71,14 @@ def _check_group(group: Group) -> Iterator[CheckMessage]:
         with_handlers = [other.name for other in registry.groups() if other.stream == group.stream]
         text = f"Group {group} has options but no handler.{suggest(group.name, with_handlers)}"
         yield Error(text, id="streams_app.E004")
+    for handler in group.handlers:
+        if handler.debounce and not group.options.ordered:
+            yield Error(
+                f"{handler.name} has debounce, which needs each key's events in order, "
+                f"but group {group} has ordered=False.",
+                hint="Move it to an ordered group.",
+                id="streams_app.E010",
+            )
     alias = group.options.using
     if alias not in settings.DATABASES or not router.allow_migrate_model(alias, ProcessedEvent):
         yield Error(

@@ -11,6 +11,14 @@ class Retry(Exception):
         super().__init__("the handler asked to be run again")
 
 
+class Snooze(Exception):
+    """Raised by a handler: roll back and run again `after` seconds, using no attempt."""
+
+    def __init__(self, after: float | timedelta) -> None:
+        self.after = to_seconds(after, "Snooze(after=)")
+        super().__init__(f"Snoozed for {self.after:g} s")
+
+
 class Reject(Exception):
     """Raised by a handler: roll back and make the event a dead letter now."""
 
@@ -37,6 +45,10 @@ class HandlerTimeout(Exception):
 
 class WorkerCrashed(Exception):
     """A process died while running only this event."""
+
+
+class Overtaken(Exception):
+    """A replay did not run, because a later event of its key had been applied meanwhile."""
 
 
 class MovedByOperator(Exception):

@@ -16,6 +16,7 @@ from streams_app.core.declarations import (
     MAX_PARTITIONS,
     GroupOptions,
     Handler,
+    RateLimit,
     StreamOptions,
     registry,
     require,
@@ -179,12 +180,14 @@ class Stream:
         *types: str,
         group: str,
         once_per: str | Callable[[Event], Any] | None = None,
-        max_attempts: int = 5,
-        backoff: Sequence[Duration] = (1, 5, 30, 120),
+        max_attempts: int = 15,
+        backoff: Sequence[Duration] = (1, 5, 30, 120, 600),
         timeout: Duration = 300,
         atomic: bool = True,
         batch: int | None = None,
         on_dead: Callable[[Event, Exception], Any] | None = None,
+        rate: str | None = None,
+        debounce: Duration | None = None,
     ) -> Callable[[Function], Function]:
         """Run the decorated function for each event of these types, once per business ID."""
         require(_is_names(types), 'handler() needs one or more event types, or "*" for all.')
@@ -203,6 +206,13 @@ class Stream:
         if batch is not None:
             require_count(batch, "batch", MAX_BATCH)
         require(on_dead is None or callable(on_dead), "on_dead must be a function.")
+        rate_limit = None if rate is None else RateLimit.parse(rate)
+        quiet = None if debounce is None else _seconds(debounce, "debounce")
+        require(quiet != 0, "debounce must be more than 0 seconds. Leave it out for none.")
+        require(
+            quiet is None or batch is None,
+            "debounce runs only the last event of a burst, so it cannot go with batch.",
+        )
         declared = registry.declare_group(self.options, group)
 
         def register(function: Function) -> Function:
@@ -221,6 +231,8 @@ class Stream:
                     atomic=atomic,
                     batch=batch,
                     on_dead=on_dead,
+                    rate=rate_limit,
+                    debounce=quiet,
                 )
             )
             return function
@@ -232,13 +244,18 @@ class Stream:
         name: str,
         start: str = "oldest",
         ordered: bool = True,
-        strict: bool = False,
+        strict: bool | None = None,
         using: str = "default",
+        *,
+        breaker: bool = True,
     ) -> None:
         """Set a group's options. A group that is only named by handlers has the defaults."""
         require(start in ("oldest", "new"), f'start must be "oldest" or "new", not {start!r}.')
         require(ordered or not strict, "strict=True keeps order, so it needs ordered=True.")
-        options = GroupOptions(start=start, ordered=ordered, strict=strict, using=using)
+        require(isinstance(breaker, bool), f"breaker must be True or False, not {breaker!r}.")
+        options = GroupOptions(
+            start=start, ordered=ordered, strict=strict, using=using, breaker=breaker
+        )
         group = registry.declare_group(self.options, name)
         require(
             not group.configured or group.options == options,

@@ -12,6 +12,7 @@ from streams_app import Stream
 from streams_app.models import (
     DeadLetter,
     FailedEvent,
+    HandlerState,
     OperatorAction,
     OutboxEvent,
     ProcessedEvent,
@@ -44,7 +45,7 @@ def page(client, path):
     return response.content.decode()
 
 
-def act(client, path, action, ids=None, between=lambda: None):
+def act(client, path, action, ids=None, between=lambda: None, **ticked):
     """Choose an action as the list does, then send the confirmation page's own form."""
     chosen = {
         "action": action,
@@ -57,7 +58,7 @@ def act(client, path, action, ids=None, between=lambda: None):
     form = {}
     for name, value in re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', question):
         form.setdefault(name, []).append(value)
-    assert client.post(BASE + path, form).status_code == 302
+    assert client.post(BASE + path, form | ticked).status_code == 302
     return question
 
 
@@ -139,6 +140,7 @@ def test_viewing_does_not_allow_acting(boss, everything, world):
         boss.get(f"{entry}&action={action}")
     pause = {"stream": "s", "group": "g", "paused": 1}
     assert client.post(f"{BASE}overview/pause/", pause).status_code == 403
+    assert client.post(f"{BASE}overview/probe/", pause).status_code == 403
     assert boss.get(f"{BASE}overview/pause/", pause).status_code == 405
     assert client.get(f"{BASE}outboxevent/?data__contains=hunter").status_code == 400
     assert (world.command("dumpdata", "streams_app"), world.pending()[0]["consumer"]) == before
@@ -191,12 +193,21 @@ def test_replay_and_discard_a_selection_or_a_filter(world, boss):
     )
     fix.open()
     world.burst()
-    assert (world.effects(), DeadLetter.objects.count()) == ([4, 0, 1, 2], 1)
+    assert (world.effects(), DeadLetter.objects.count()) == ([4, 1], 3)
+    overtaken = DeadLetter.objects.earliest("id")
+    edit = f"{BASE}deadletter/{overtaken.id}/edit/"
+    assert "Confirm a replay out of order" in boss.post(edit, {"payload": "{}"}).content.decode()
+    assert boss.post(edit, {"payload": '{"n": 0}', "out_of_order": 1}).status_code == 302
+    assert 'name="out_of_order"' in act(boss, "deadletter/?q=k0", "replay", out_of_order=1)
+    world.burst()
+    assert (world.effects(key="k0"), DeadLetter.objects.count()) == ([4, 0, 2, 5], 0)
     assert list(OperatorAction.objects.order_by("id").values_list("actor", "action", "count")) == [
         ("admin", "discard", 0),
         ("admin", "discard", 1),
         ("admin", "replay", 1),
-        ("admin", "replay", 3),
+        ("admin", "replay", 1),
+        ("admin", "edit and replay", 1),
+        ("admin", "replay out of order", 2),
     ]
     assert "discarded by admin" in page(boss, "timeline/?q=k1")
 
@@ -293,7 +304,7 @@ def test_a_pending_entry_is_released_or_buried_with_a_record(world, boss, action
 
 
 @pytest.mark.parametrize(
-    ("action", "effects", "dead"), [("run_now", [0, 1, 2], 0), ("cancel", [1], 1)]
+    ("action", "effects", "dead"), [("run_now", [0, 1, 2], 0), ("cancel", [], 1)]
 )
 def test_retrying_and_scheduled_events_run_now_or_are_cancelled(world, boss, action, effects, dead):
     stream = world.declare(backoff=[3600])
@@ -314,7 +325,7 @@ def test_retrying_and_scheduled_events_run_now_or_are_cancelled(world, boss, act
 def test_the_timeline_shows_each_groups_outcome(world, boss):
     for group, options in {
         "once": {"once_per": "order"},
-        "failing": {"max_attempts": 1},
+        "failing": {"max_attempts": 1, "options": {"strict": False}},
         "deaf": {"types": ["x"]},
     }.items():
         stream = world.declare(group=group, **options)
@@ -356,3 +367,16 @@ def test_the_overview_names_trouble_and_pauses_groups(world, boss):
     ).content.decode()
     assert all(part in text for part in ("no worker is alive", "is paused", "3 done", "4 sent"))
     assert "Healthy" not in text
+
+
+def test_the_overview_shows_an_open_breaker_and_probes_it(world, boss):
+    publish_numbers(world.declare(backoff=[3600]), range(12), keys=12, fails=1)
+    world.burst()
+    HandlerState.objects.update(next_probe_at=2**55)
+    text = page(boss, "overview/")
+    assert all(part in text for part in ("after: ValueError: failure 1", "Probe now"))
+    assert "Healthy" not in text
+    assert "when the handler&#x27;s breaker closes" in page(boss, "failedevent/")
+    probe = {"stream": "s", "group": "g"}
+    assert "is due now" in boss.post(f"{BASE}overview/probe/", probe, follow=True).content.decode()
+    assert HandlerState.objects.get().next_probe_at.year < 3000

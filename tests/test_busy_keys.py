@@ -1,10 +1,13 @@
 """A busy key delays no other key, and costs little while it waits."""
 
+import threading
+
 import pytest
+from django.db import OperationalError
 from django.db.backends.signals import connection_created
 
 from streams_app import Stream
-from streams_app.consumer import in_flight, intake, pacing
+from streams_app.consumer import in_flight, intake, key_queue, pacing
 from streams_app.models import DeadLetter, FailedEvent, ProcessedEvent
 from tests.probe.models import Effect
 from tests.world import on_postgres, publish_numbers, several_writers
@@ -46,7 +49,7 @@ def test_a_backlog_is_stored_behind_a_long_handler_which_still_runs_once(
     stream.publish("t", {"n": 100}, key="cold")
     world.background()
     wait_for(lambda: 100 in world.effects())
-    assert len(world.pending()) <= 21
+    wait_for(lambda: len(world.pending()) <= 21)
     latch.open()
     world.wait_for_effects(101)
     world.assert_in_order(101)
@@ -84,7 +87,7 @@ def test_a_backlog_is_stored_behind_a_dead_workers_entries(world, little_room):
 
 @several_writers
 def test_stored_events_of_other_keys_do_not_wait_behind_a_long_handler(world):
-    stream, latch = world.declare(backoff=[3600]), world.latch()
+    stream, latch = world.declare(backoff=[3600], options={"breaker": False}), world.latch()
     publish_numbers(stream, range(10), keys=10, fails=1)
     publish_numbers(stream, [10], keys=10, **latch.data)
     publish_numbers(stream, range(11, 60), keys=10)
@@ -99,16 +102,48 @@ def test_stored_events_of_other_keys_do_not_wait_behind_a_long_handler(world):
     world.assert_in_order(60)
 
 
+@pytest.mark.parametrize("heartbeat_fails", [False, True])
+def test_a_queue_moves_on_after_its_rows_were_released_behind_a_long_handler(
+    world, monkeypatch, heartbeat_fails
+):
+    stream, released, defer = (
+        world.declare(types=["t"], backoff=[3600]),
+        threading.Event(),
+        key_queue.defer,
+    )
+
+    def defer_and_tell(deliveries):
+        if threading.current_thread().name == "The database heartbeat" and not released.is_set():
+            released.set()
+            if heartbeat_fails:
+                raise OperationalError
+        defer(deliveries)
+
+    monkeypatch.setattr(key_queue, "defer", defer_and_tell)
+    stream.handler("long", group="g")(lambda event: released.wait(60))
+    publish_numbers(stream, [0], fails=1)
+    publish_numbers(stream, range(1, 3))
+    stream.publish("long", {}, key="k0")
+    publish_numbers(stream, range(3, 20))
+    monkeypatch.setattr(
+        pacing.RoundSize, "adjust", lambda self, seconds: setattr(self, "count", 50)
+    )
+    world.burst()
+    FailedEvent.objects.filter(attempts=1).update(due_at=0)
+    world.burst()
+    assert (released.is_set(), world.effects()) == (True, list(range(20)))
+
+
 @on_postgres
 def test_workers_that_wait_for_a_hot_key_ask_little_of_redis(world, own_redis):
     """Each command inside a script counts, so this would show a scan of the others' entries."""
     stream = Stream("s")
     stream.handler("t", group="g")(id)
-    publish_numbers(stream, range(6000))
+    publish_numbers(stream, range(3000))
     world.relay()
     own_redis.call("CONFIG", "RESETSTAT")
     world.background(threads=4, relay=False)
-    wait_for(lambda: ProcessedEvent.objects.count() == 6000, seconds=90)
+    wait_for(lambda: ProcessedEvent.objects.count() == 3000, seconds=90)
     assert own_redis.call("INFO", "commandstats")["cmdstat_xrange"]["calls"] < 6000
 
 

@@ -198,7 +198,7 @@ def test_batches_share_a_transaction(world):
 
 
 def test_a_failed_batch_blames_only_the_bad_events_and_keeps_order(world):
-    stream = world.declare(batch=50, max_attempts=3)
+    stream = world.declare(batch=50, max_attempts=3, options={"strict": False})
     events = [
         {
             "type": "t",
@@ -216,6 +216,32 @@ def test_a_failed_batch_blames_only_the_bad_events_and_keeps_order(world):
     world.assert_in_order(60)
     assert dict(Effect.objects.filter(attempt__gt=1).values_list("n", "attempt")) == {7: 3, 31: 2}
     assert set(DeadLetter.objects.values_list("business_id", flat=True)) == {"poison", "3"}
+
+
+def test_a_failed_batch_is_halved_however_long_it_took(world, monkeypatch):
+    monkeypatch.setattr("streams_app.consumer.held.LONGEST_ROUND", 0)
+    stream = world.declare(batch=4, max_attempts=1)
+    publish_numbers(stream, range(3), keys=3)
+    stream.publish("t", {"fails": 1})
+    world.relay()
+    world.burst()
+    assert (world.effects(), DeadLetter.objects.count()) == ([0, 1, 2], 1)
+
+
+def test_waiting_for_the_database_is_not_a_handlers_time(world):
+    stream, latch = world.declare(group="slow", types=["slow"]), world.latch()
+    world.declare(types=["t"], timeout=0.3, max_attempts=1)
+    stream.publish("slow", latch.data)
+    world.relay()
+    worker = world.worker()
+    latch.entered()
+    world.redis().xadd("s", {"specversion": "1.0", "id": "e", "type": "t", "data": '{"n":0}'})
+    wait_for(
+        lambda: world.effects() or any(p["time_since_delivered"] > 900 for p in world.pending())
+    )
+    latch.open()
+    world.wait_for_effects(1)
+    assert "timeout" not in worker.log
 
 
 def test_a_batch_never_jumps_over_its_own_keys_in_another_handler(world):
@@ -241,7 +267,7 @@ def test_each_outcome_sends_its_signal_and_a_bad_receiver_harms_nothing(world):
         getattr(signals, f"event_{name}").connect(receiver)
     bad = lambda **kwargs: 1 / 0  # noqa: E731
     signals.event_processed.connect(bad)
-    stream = world.declare(types=["t"], max_attempts=2, backoff=[3600])
+    stream = world.declare(types=["t"], max_attempts=2, backoff=[3600], options={"strict": False})
     for kind, business_id, fails in [
         ("t", 1, 0),
         ("t", 1, 0),

@@ -59,8 +59,8 @@ def test_flat_entries_are_ordered_by_their_key_field(world):
     assert world.effects() == [1, 3]
 
 
-def test_a_dead_letter_leaves_its_queue(world):
-    stream = world.declare(max_attempts=2)
+def test_without_strict_a_dead_letter_leaves_its_queue(world):
+    stream = world.declare(max_attempts=2, options={"strict": False})
     publish_numbers(stream, [0], fails=9)
     publish_numbers(stream, [1, 2])
     world.burst()

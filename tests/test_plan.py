@@ -13,13 +13,14 @@ from streams_app.consumer.plan import StoredState, Subscription, defer_behind, p
 from streams_app.core.codec import Message
 from streams_app.core.declarations import Group, Handler, StreamOptions
 from streams_app.core.entries import Entry
+from streams_app.models import FailedEvent
 
 pytestmark = pytest.mark.once
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 
 
 def handler(event_type, batch):
-    defaults = {"once_per": None, "max_attempts": 1, "backoff": (0,), "timeout": 1, "on_dead": None}
+    defaults = {"once_per": None, "max_attempts": 2, "backoff": (0,), "timeout": 1, "on_dead": None}
     return Handler(function=print, types=(event_type,), batch=batch, atomic=True, **defaults)
 
 
@@ -57,7 +58,7 @@ def test_a_batch_passes_over_other_keys_but_not_its_own():
 def test_a_batch_holds_a_business_id_once_and_no_retry():
     events = deliveries(("batched", "a", "x"), ("batched", "b", "x"), ("batched", "c"))
     assert shown(plan(events, StoredState()))[1] == [[0, 2], [1]]
-    events[2].attempt = 2
+    events[2].row = FailedEvent(attempts=2, cause="ValueError")
     assert shown(plan(events, StoredState()))[1] == [[0], [1], [2]]
 
 

@@ -171,6 +171,18 @@ def test_a_deleted_pending_entry_is_restored_in_its_place(world, relay_first, de
     assert (world.effects(), DeadLetter.objects.count()) == ([0, 1, 2, 3], 0)
 
 
+def test_an_entry_that_is_deleted_while_others_wait_for_it_is_restored(world):
+    world.configure(CLAIM_AFTER=2)
+    publish_numbers(world.declare(), range(3), keys=2)
+    world.relay()
+    (entry_id,) = world.strand()
+    world.background(relay=False)
+    world.wait_for_effects(1)
+    world.redis().xdel("s", entry_id)
+    world.wait_for_effects(3)
+    assert world.effects() == [1, 0, 2]
+
+
 def test_a_deleted_pending_entry_of_another_producer_is_a_dead_letter(world):
     world.configure(CLAIM_AFTER=0.5)
     world.declare(stream={"business_id_field": "n"})

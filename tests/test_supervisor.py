@@ -3,6 +3,7 @@
 import os
 import signal
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -62,7 +63,7 @@ def test_a_hung_statement_gives_up_its_locks_while_its_process_lives_on(world):
 
 @pytest.mark.once
 def test_a_hang_that_stops_the_watchdog_too_is_replaced_and_killed(world):
-    quick = world.declare("quick", "quick", timeout=1)
+    quick = world.declare("quick", "quick")
     world.declare(function="hang_holding_the_interpreter", timeout=1).publish("t", {})
     worker = world.worker().logged("does not answer")
     publish_numbers(quick, range(3))
@@ -84,7 +85,7 @@ def test_a_blocked_event_loop_does_not_hold_other_async_handlers(world):
 def test_an_event_that_kills_processes_takes_its_neighbours_down_only_once(world):
     long_job, poison = world.latch(), world.latch()
     world.declare("jobs", "job", max_attempts=1).publish("t", {"n": 0, **long_job.data})
-    stream = world.declare(max_attempts=4)
+    stream = world.declare(max_attempts=4, on_dead=True)
     worker = world.worker()
     long_job.entered()
     publish_numbers(stream, [0], crashes=99, **poison.counted)
@@ -132,6 +133,15 @@ def test_several_processes_share_the_work_and_all_finish_it(world, to_all):
     wait_for(lambda: worker.log.count("Stopping") == 3)
     latch.open()
     assert (worker.wait(), len(set(world.effects(column="pid"))), worker_names()) == (0, 3, set())
+
+
+@pytest.mark.once
+def test_a_child_that_exits_leaves_its_supervisors_temporary_files(world):
+    world.declare(function="keep_100_mb").publish("t", {})
+    worker = world.worker("--max-memory", 140).logged("over --max-memory")
+    wait_for(lambda: world.effects(column="pid")[0] not in worker.children())
+    assert Path(world.effects(column="type")[0]).exists()
+    worker.stop()
 
 
 @pytest.mark.once

@@ -183,6 +183,8 @@ def test_liveness_probe_and_metrics(world):
     lines = get("/metrics").splitlines()
     assert 'streams_events_total{group="g",outcome="processed",stream="s"} 3.0' in lines
     assert 'streams_dead_letters{group="g",stream="s"} 1.0' in lines
+    assert 'streams_held_keys{group="g",stream="s"} 1.0' in lines
+    assert 'streams_breakers_open{group="g",stream="s"} 0.0' in lines
     assert 'streams_relay_up{database="default"} 1.0' in lines
 
 

@@ -168,6 +168,7 @@ class World:
             **settings,
         }
         variables = {"DJANGO_SETTINGS_MODULE": "tests.settings", "TEST_WORLD": json.dumps(given)}
+        variables["TEST_FOLDER"] = str(self.folder)
         log = self.folder / f"process{len(self.processes)}.log"
         self.processes.append(Process(arguments, os.environ | variables | (environment or {}), log))
         return self.processes[-1]

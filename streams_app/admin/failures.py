@@ -1,6 +1,7 @@
 """Dead letters and retrying events."""
 
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from django.contrib import admin, messages
@@ -12,6 +13,7 @@ from django.utils.translation import gettext_lazy
 
 from streams_app.admin import tables
 from streams_app.admin.base import actor, show_payload, show_time
+from streams_app.consumer.overtaking import overtaken
 from streams_app.core.text import mask, printable, shorten
 from streams_app.errors import Refused
 from streams_app.models import FailedEvent
@@ -42,6 +44,7 @@ class FailureAdmin(tables.TableAdmin):
             (_("Error"), row.error),
             (_("Cause"), row.cause),
             (_("Attempts"), str(row.attempts)),
+            (_("Snoozes"), str(row.snoozes or "")),
             (_("Key"), printable(row.key)),
             (_("Event ID"), printable(row.event_id)),
             (_("Entry"), row.entry_id),
@@ -67,12 +70,16 @@ class FailureAdmin(tables.TableAdmin):
 
 
 def _order_warning(rows: Rows) -> str:
-    count = dead_letters.overtaken(rows).count()
+    count = overtaken(rows).count()
     text = _(
         "Later events of the same key have already been applied (for %(count)s of these). "
-        "A replay will come after them."
+        "They are replayed only if you confirm that this may happen out of order."
     )
     return text % {"count": f"{count:,}"} if count else ""
+
+
+def _confirms_disorder(request: HttpRequest) -> bool:
+    return request.POST.get("out_of_order") == "1"
 
 
 class DeadLetterAdmin(FailureAdmin):
@@ -106,7 +113,7 @@ class DeadLetterAdmin(FailureAdmin):
         return self.confirm_then(
             request,
             rows,
-            dead_letters.replay,
+            partial(dead_letters.replay, out_of_order=_confirms_disorder(request)),
             time_column="updated_at",
             question=_(
                 "Dead letters to replay: %(count)s. They run in their original order, "
@@ -130,7 +137,10 @@ class DeadLetterAdmin(FailureAdmin):
         )
 
     def details(self, request: HttpRequest, row: FailedEvent) -> dict[str, Any]:
-        return super().details(request, row) | {
+        details = super().details(request, row)
+        if row.line is not None:
+            details["facts"].insert(1, (_("Order"), _("Later events of its key wait for it.")))
+        return details | {
             "warning": _order_warning(self.get_queryset(request).filter(id=row.id)),
             "edit_url": self.may(request, "edit") and self.row_url(row, "edit"),
         }
@@ -163,7 +173,9 @@ class DeadLetterAdmin(FailureAdmin):
         if request.method == "POST":
             text = request.POST.get("payload", "")
             try:
-                dead_letters.edit_and_replay(row, text, actor(request))
+                dead_letters.edit_and_replay(
+                    row, text, actor(request), out_of_order=_confirms_disorder(request)
+                )
             except Refused as refusal:
                 error = str(refusal)
             else:
@@ -178,6 +190,7 @@ class DeadLetterAdmin(FailureAdmin):
             payload=text,
             error=error,
             warning=warning,
+            may_overtake=bool(warning),
             back_url=self.row_url(row),
         )
 
@@ -203,6 +216,15 @@ class RetryingAdmin(FailureAdmin):
     def next_attempt(self, row: FailedEvent) -> str:
         if row.run:
             return _("running on %(worker)s") % {"worker": row.owner}
+        if row.waits_for == row.Wait.RATE:
+            return _("in its turn, under the handler's rate")
+        if row.waits_for == row.Wait.BREAKER:
+            return _("when the handler's breaker closes")
+        if row.due_at and row.due_at < row.created_at:
+            return _("now")
+        if row.waits_for in (row.Wait.SNOOZE, row.Wait.DEBOUNCE):
+            why = _("snoozed") if row.waits_for == row.Wait.SNOOZE else _("debounced")
+            return f"{show_time(row.due_at)} ({why})"
         return show_time(row.due_at) or _("behind an earlier event of its key")
 
     def details(self, request: HttpRequest, row: FailedEvent) -> dict[str, Any]:
@@ -218,8 +240,8 @@ class RetryingAdmin(FailureAdmin):
             waiting.retry_now,
             time_column="created_at",
             question=_(
-                "Events to run now: %(count)s. One that is behind another of its key "
-                "keeps its place."
+                "Events to run now: %(count)s. One that waits for its key, a rate, a breaker "
+                "or a debounce keeps its place."
             ),
             done=_("Events now due: %(count)d."),
         )
@@ -232,7 +254,8 @@ class RetryingAdmin(FailureAdmin):
             waiting.cancel_retries,
             time_column="created_at",
             question=_(
-                "Retries to cancel: %(count)s. They become dead letters, unless they are running."
+                "Retries to cancel: %(count)s. They become dead letters, unless they are running. "
+                "A dead letter may hold up its key until you replay or discard it."
             ),
             done=_("Events moved to the dead letters: %(count)d."),
         )

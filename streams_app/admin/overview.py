@@ -1,5 +1,7 @@
 """Is it healthy?"""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from django.contrib import messages
@@ -37,6 +39,7 @@ class OverviewAdmin(StreamsAdmin):
         return [
             self.route("", self._overview_view, "changelist"),
             self.route("pause/", self._pause_view, "pause", verb="pause"),
+            self.route("probe/", self._probe_view, "probe", verb="probe"),
         ]
 
     def _overview_view(self, request: HttpRequest) -> HttpResponse:
@@ -72,6 +75,7 @@ class OverviewAdmin(StreamsAdmin):
             ],
             healthy=not any(problem.urgent for problem in problems),
             pause_url=self.may(request, "pause") and self.url("overview", "pause"),
+            probe_url=self.may(request, "probe") and self.url("overview", "probe"),
             timeline_url=self.url_if_allowed(request, "timeline"),
         )
 
@@ -102,18 +106,26 @@ class OverviewAdmin(StreamsAdmin):
         }
 
     def _pause_view(self, request: HttpRequest) -> HttpResponse:
+        paused = request.POST.get("paused") == "1"
+        pausing, resuming = (
+            _("Paused %(group)s. Running handlers will finish."),
+            _("Resumed %(group)s."),
+        )
+        operation = partial(groups.set_paused, paused=paused)
+        return self._act(request, operation, pausing if paused else resuming)
+
+    def _probe_view(self, request: HttpRequest) -> HttpResponse:
+        return self._act(request, groups.probe, _("The next probe of %(group)s is due now."))
+
+    def _act(
+        self, request: HttpRequest, operation: Callable[[str, str, str], None], done: str
+    ) -> HttpResponse:
         if request.method != "POST":
             return HttpResponseNotAllowed(["POST"])
         stream, name = request.POST.get("stream", ""), request.POST.get("group", "")
-        paused = request.POST.get("paused") == "1"
         try:
-            groups.set_paused(stream, name, actor(request), paused=paused)
-            text = (
-                _("Paused %(group)s. Running handlers will finish.")
-                if paused
-                else _("Resumed %(group)s.")
-            )
-            self.message_user(request, text % {"group": f"{stream}/{name}"}, messages.SUCCESS)
+            operation(stream, name, actor(request))
+            self.message_user(request, done % {"group": f"{stream}/{name}"}, messages.SUCCESS)
         except Refused as error:
             self.message_user(request, str(error), messages.ERROR)
         return redirect(self.url("overview"))

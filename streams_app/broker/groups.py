@@ -154,6 +154,15 @@ class GroupReader:
     def still_pending(self, partition: int, ids: Sequence[str]) -> set[str]:
         return set(map(to_text, self._key(partition).run("still_pending", self.group, *ids)))
 
+    def has_pending_key(self, key: bytes) -> bool:
+        for partition in self.keys:
+            start = "-"
+            while ids := [id_ for id_, _ in self.owners(partition, start, "+", _PAGE)]:
+                if key in self.order_keys(partition, ids).values():
+                    return True
+                start = f"({ids[-1]}"
+        return False
+
     def consumers(self, partition: int) -> list[str]:
         """Those that have entries pending."""
         try:

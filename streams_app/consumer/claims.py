@@ -5,9 +5,9 @@ therefore proves that its process died.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, Protocol
 
 from django.db import connections
 from django.db.models import F, QuerySet
@@ -35,12 +35,16 @@ State, Claim = FailedEvent.State, FailedEvent.Run
 BYTES_PER_CLAIM = 8 * chunks.MIB
 CRASHES_BEFORE_FAILURE = 3
 """Fewer may be bad luck: a deploy or the kernel can kill any process."""
-CHECK_COPY_EVERY = 0.5
+CHECK_PEL_EVERY = 0.5
 _SPARE_CANDIDATES = 20
 _RIVAL_WAIT = 0.05
 
-StillPending = Callable[[int, Sequence[str]], set[str]]
-"""Which of a partition's entry IDs are in the group's PEL."""
+
+class Pel(Protocol):
+    """What a claim needs to know of the group's pending entries."""
+
+    def still_pending(self, partition: int, ids: Sequence[str]) -> set[str]: ...
+    def has_pending_key(self, key: bytes) -> bool: ...
 
 
 def _locked(rows: QuerySet[FailedEvent]) -> QuerySet[FailedEvent]:
@@ -49,18 +53,19 @@ def _locked(rows: QuerySet[FailedEvent]) -> QuerySet[FailedEvent]:
 
 
 class Claims(Held, Source):
-    def __init__(self, group: Group, worker: str, still_pending: StillPending) -> None:
+    def __init__(self, group: Group, worker: str, pel: Pel) -> None:
         super().__init__()
         self.group = group
         self.worker = worker
         self.alias = group.options.using
-        self.still_pending = still_pending
+        self.pel = pel
         self.size = RoundSize(group)
         self.next_due = 0.0
         """Seconds from the last look until the next row is due."""
         self.suspects_due = False
         self._rows = key_queue.rows_on(self.alias)
         self._touched: set[int | None] = set()
+        self._unreleased: list[Delivery] = []
 
     def read(self) -> None:
         """Claim due rows and those behind them. Suspects are left for a process of their own."""
@@ -80,7 +85,9 @@ class Claims(Held, Source):
         if outcome.kind in (Kind.PROCESSED, Kind.DUPLICATE, Kind.SKIPPED):
             self.finish(outcome.deliveries)
         else:
-            self.drop(outcome.deliveries)
+            rows = [delivery.row for delivery in self.drop(outcome.deliveries) if delivery.row]
+            with self._lock:
+                self._touched.update(row.home_line for row in rows)
 
     def end_round(self) -> None:
         self.size.adjust(self.leave_round())
@@ -117,7 +124,8 @@ class Claims(Held, Source):
                 front = inbox.select_queue(self.alias, queue, count - len(chosen))
                 firsts[queue] = front[0].id
                 chosen += self._claimable(front) if front[0].id in locked else []
-        self._touched.update(firsts)
+        with self._lock:
+            self._touched.update(firsts)
         # A replay makes all its rows due, and so does the expiry of a claim on several.
         if behind := [id_ for id_, queue in locked.items() if firsts.get(queue, id_) != id_]:
             self._rows.filter(id__in=behind).update(due_at=None)
@@ -127,18 +135,26 @@ class Claims(Held, Source):
     def _claimable(self, front: list[Queued]) -> list[Queued]:
         """A due first row, and those behind it that wait for nothing else."""
         first = front[0]
-        followers = [] if first.attempts or first.suspect else front[1:]
-        rows = [first, *takewhile(_only_waits_its_turn, followers)]
+        followers = [] if first.retries_alone or first.suspect or first.checks_order else front[1:]
+        rows = [first, *takewhile(lambda row: row.only_waits_its_turn, followers)]
         if copies := [row for row in rows if row.owner and not row.suspect]:
             pending = {
                 (partition, entry_id)
                 for partition in {row.partition for row in copies}
-                for entry_id in self.still_pending(partition, [row.entry_id for row in copies])
+                for entry_id in self.pel.still_pending(partition, [row.entry_id for row in copies])
             }
             rows = list(takewhile(lambda row: (row.partition, row.entry_id) not in pending, rows))
+        if first.checks_order and self._key_is_in_use(first):
+            rows = []
         if not rows:
-            self._rows.filter(id=first.id).update(due_at=DatabaseNow(CHECK_COPY_EVERY))
+            self._rows.filter(id=first.id).update(due_at=DatabaseNow(CHECK_PEL_EVERY))
         return rows
+
+    def _key_is_in_use(self, replayed: Queued) -> bool:
+        """A later event that is running now would overtake this one, unknown to its check."""
+        claimed = self._rows.filter(line=replayed.queue).exclude(run="").exclude(id=replayed.id)
+        key = self._rows.values_list("key", flat=True).get(id=replayed.id)
+        return claimed.exists() or self.pel.has_pending_key(key.encode())
 
     def _claiming(self, claim: str) -> dict[str, Any]:
         expires = DatabaseNow(get_settings().claim_after)
@@ -153,30 +169,39 @@ class Claims(Held, Source):
         by_id = {row.id: row for row in rows}
         return [Delivery.from_row(self.group, by_id[row_id]) for row_id in ids]
 
-    def _checkpoint(self) -> None:
-        """Delete the rows that are done, as XACK does for entries."""
-        if finished := self.take_finished():
-            try:
-                key_queue.delete([delivery.row for delivery in finished if delivery.row])
-            except DATABASE_ERRORS:
-                self.add(finished)  # Released, they come again and are recognised.
-                raise
+    def _release(self, unused: list[Delivery]) -> None:
+        """Delete the rows that are done, give these back, and let their queues move on.
 
-    def release(self, deliveries: Sequence[Delivery]) -> None:
-        """Give these back unused, and let every queue that this round touched move on."""
-        self._checkpoint()
-        if deliveries:
-            key_queue.defer(deliveries, None)
-            self.drop(deliveries)
-        key_queue.promote(self.alias, self._touched.copy())
+        Both threads call this. What an error leaves undone is kept for the next call.
+        """
+        finished = self.take_finished()
+        with self._lock:
+            unused, self._unreleased = [*self._unreleased, *unused], []
+            queues, self._touched = self._touched, set()
+        queues |= {delivery.row.home_line for delivery in [*finished, *unused] if delivery.row}
+        try:
+            if finished:
+                key_queue.delete([delivery.row for delivery in finished if delivery.row])
+            if unused:
+                key_queue.defer(unused)
+            key_queue.promote(self.alias, queues)
+        except DATABASE_ERRORS:
+            with self._lock:
+                self._finished += finished
+                self._unreleased += unused
+                self._touched |= queues
+            raise
 
     def release_all(self) -> None:
-        self.release(self.deliveries())
-        self._touched.clear()
+        self._release(self.drop(self.deliveries()))
 
     def release_unstarted(self) -> None:
-        if (unstarted := self.take_unstarted()) is not None and (unstarted or self._finished):
-            self.release(unstarted)
+        unstarted = self.take_unstarted()
+        if unstarted is not None and (unstarted or self._finished or self._unreleased):
+            self._release(unstarted)
+
+    def holds_any(self) -> bool:
+        return bool(self._held or self._finished or self._unreleased)
 
     def renew(self) -> None:
         if rows := [delivery.row for delivery in self.deliveries() if delivery.row]:
@@ -218,8 +243,3 @@ class SuspectClaims(Claims):
         delivery.attempt += 1
         delivery.on_dead_crashed = expired == Claim.BURYING
         return [delivery]
-
-
-def _only_waits_its_turn(row: Queued) -> bool:
-    fresh = row.state == State.WAITING and not row.attempts and not row.suspect
-    return fresh and (row.wait is None or row.wait <= 0)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from django.db import connections
+from django.db import OperationalError, connections
 
 from streams_app.consumer import dedup, key_queue
 from streams_app.consumer.delivery import Delivery
@@ -14,8 +14,8 @@ from streams_app.consumer.source import Source
 from streams_app.consumer.user_code import Call, Caller, OwnWrites, UserCodeFailed
 from streams_app.core import clock
 from streams_app.core.declarations import registry
-from streams_app.db.clock import DatabaseNow
 from streams_app.db.dialects import dialect_of
+from streams_app.db.errors import must_run_again
 from streams_app.db.transactions import guard, guarded_transaction, restored_session
 from streams_app.errors import Superseded
 from streams_app.models import FailedEvent
@@ -36,6 +36,8 @@ class Completer:
             # The executor has committed all that a processed event needs.
             final = outcome if outcome.kind is Kind.PROCESSED else self._record(outcome)
         except Superseded:
+            if len(outcome.deliveries) > 1 and outcome.wait is not None:  # Nothing was stored.
+                key_queue.defer(outcome.deliveries)
             source.done(final := Outcome(Kind.DEFERRED, outcome.deliveries))
             return final
         source.done(final)
@@ -43,24 +45,31 @@ class Completer:
         return final
 
     def _record(self, outcome: Outcome) -> Outcome:
-        first = outcome.deliveries[0]
+        run = outcome.deliveries
         if outcome.kind is Kind.DEAD:
             return self._dead_letter(outcome)
-        if outcome.kind is Kind.RETRYING:
-            assert outcome.wait is not None
-            with guarded_transaction(self.alias):
-                key_queue.store(first, due_at=DatabaseNow(outcome.wait), **self._columns(outcome))
+        if outcome.wait is not None:
+            key_queue.put_off({d: self._columns(d, outcome) for d in run}, outcome.wait)
         elif outcome.kind is Kind.DEFERRED:
-            key_queue.defer(outcome.deliveries, outcome.wait, **outcome.columns)
+            key_queue.defer(run)
+            if outcome.then:
+                outcome.then([d for d in key_queue.firsts(run) if d.handler is run[0].handler])
         else:
-            key_queue.resolve(outcome.deliveries)
+            key_queue.resolve(run)
         return outcome
 
-    def _columns(self, outcome: Outcome) -> dict[str, Any]:
-        assert outcome.failure is not None
-        failed = key_queue.failure_columns(outcome.deliveries[0], outcome.failure, self.worker)
-        # It has ended without ending its process, so it is no longer a suspect.
-        return {**failed, "crashes": 0, **outcome.columns}
+    def _columns(self, delivery: Delivery, outcome: Outcome) -> dict[str, Any]:
+        row = delivery.row
+        columns: dict[str, Any] = {"attempts": delivery.attempt - 1}
+        if outcome.failure is not None:
+            columns = key_queue.failure_columns(delivery, outcome.failure, self.worker)
+        elif outcome.columns.get("waits_for") == FailedEvent.Wait.SNOOZE:
+            columns["snoozes"] = ((row and row.snoozes) or 0) + 1
+            columns["history"] = key_queue.with_history(row, None, outcome.detail, self.worker)
+        elif row is not None:
+            return {**columns, "updated_at": row.updated_at, **outcome.columns}
+        # It has run without ending its process, so it is no longer a suspect.
+        return {**columns, "crashes": 0, **outcome.columns}
 
     def _dead_letter(self, outcome: Outcome) -> Outcome:
         """Store it, announce it and run `on_dead`, in one transaction."""
@@ -69,7 +78,7 @@ class Completer:
         # A rival may have applied the event while this worker was failing, or frozen.
         if not delivery.applies_anyway and dedup.duplicates([delivery]):
             return self._record(already_applied([delivery]))
-        columns = self._columns(outcome)
+        columns = self._columns(delivery, outcome)
         columns |= {"state": FailedEvent.State.DEAD, "due_at": None}
         columns["first_dead_at"] = (delivery.row and delivery.row.first_dead_at) or clock.now()
         if not outcome.holds_key:
@@ -77,6 +86,8 @@ class Completer:
         try:
             stored = outcome.call_on_dead and self._store_with_on_dead(delivery, failure, columns)
         except UserCodeFailed as failed:
+            if must_run_again(failed.error):  # As after an outage, the event runs again.
+                raise OperationalError("on_dead lost to another transaction") from failed.error
             own, stored = Failure.of(failed.error, delivery), False
             columns["error"] += f"\non_dead also failed: {own.message}"
             columns["traceback"] += f"\non_dead also failed:\n{own.traceback}"
@@ -109,7 +120,8 @@ class Completer:
 
 def _news(outcome: Outcome) -> Outcome:
     """A copy is its holder's to report, and a stored event that goes on waiting is no news."""
-    waits_on = outcome.kind is Kind.DEFERRED
+    snoozed = outcome.columns.get("waits_for") == FailedEvent.Wait.SNOOZE
+    waits_on = outcome.kind is Kind.DEFERRED and not snoozed
     news = [d for d in outcome.deliveries if not d.holder and not (waits_on and d.row)]
     return outcome._replace(deliveries=news)
 

@@ -25,6 +25,12 @@ class Applied(NamedTuple):
     stream: str
     group: str
 
+    @classmethod
+    def of(cls, delivery: Delivery) -> "Applied":
+        """What will be on record once it is applied."""
+        row, group = row_of(delivery), delivery.group
+        return cls(row.data_hash, row.event_id, row.type, group.stream.name, group.name)
+
     def is_repeated_by(self, delivery: Delivery) -> bool:
         """True for a duplicate, and False for a conflict."""
         assert delivery.handler is not None

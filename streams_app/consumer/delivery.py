@@ -58,6 +58,14 @@ class Delivery:
             delivery.data_hash = original.data_hash or delivery.data_hash
         return delivery
 
+    def set_previous(self, previous: str) -> None:
+        assert self.message is not None
+        if previous != self.message.previous:
+            named = dict(zip(self.entry.fields[::2], self.entry.fields[1::2], strict=True))
+            named[b"previous"] = previous.encode()
+            self.entry = self.entry._replace(fields=[p for pair in named.items() for p in pair])
+            self.message, self._unused_event = self.message._replace(previous=previous), None
+
     def peek(self) -> Event:
         """The event, for code that will not change it."""
         event = self._unused_event = self.event()

@@ -12,17 +12,19 @@ from django.db import connections
 from streams_app.consumer import dedup, key_queue
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.failure import Failure
-from streams_app.consumer.outcome import Kind, Outcome, already_applied, dead, retrying
+from streams_app.consumer.outcome import Kind, Outcome, already_applied, dead, retrying, waiting
+from streams_app.consumer.overtaking import was_overtaken
 from streams_app.consumer.user_code import Call, Caller, OwnWrites, UserCodeFailed
 from streams_app.core import middleware
 from streams_app.core.declarations import Handler, matches
 from streams_app.db import catalog
 from streams_app.db.connections import close_connections
 from streams_app.db.dialects import dialect_of
-from streams_app.db.errors import DATABASE_ERRORS, is_lock_error
+from streams_app.db.errors import DATABASE_ERRORS, is_lock_error, must_run_again
 from streams_app.db.sqlite import is_busy
 from streams_app.db.transactions import OWN_TIMEOUT, guarded_transaction
-from streams_app.errors import Conflict, Reject, Retry, Superseded
+from streams_app.errors import Conflict, Overtaken, Reject, Retry, Snooze, Superseded
+from streams_app.models import FailedEvent
 
 _RECORD_TRIES = 6
 
@@ -51,13 +53,15 @@ class Executor:
             return _out_of_attempts(first)
         if first.dedup_row is None and (outcome := self._without_dedup_row(first)):
             return outcome
+        if outcome := _if_overtaken(first):
+            return outcome
         started = time.perf_counter()
         try:
             self._apply(first.handler, run)
         except _AlreadyApplied:
             return _repeated(run) or self.execute(run)  # The row was pruned meanwhile.
         except UserCodeFailed as failed:
-            return _halves(run) or _failed(first, Failure.of(failed.error, first))
+            return _failed(run, failed.error)
         except Superseded:
             return Outcome(Kind.DEFERRED, run, "was taken over by another worker or an operator")
         except DATABASE_ERRORS as error:
@@ -139,20 +143,36 @@ def _repeated(run: Run) -> Outcome | Split | None:
     return dead(run[0], Failure.of(conflict, run[0]), call_on_dead=False, apply_anyway=True)
 
 
-def _failed(delivery: Delivery, failure: Failure) -> Outcome:
-    handler, error = delivery.handler, failure.error
+def _failed(run: Run, error: BaseException) -> Outcome | Split:
+    first, handler = run[0], run[0].handler
     assert handler is not None
-    if isinstance(error, Reject) or delivery.attempt >= handler.max_attempts:
-        return dead(delivery, failure)
+    if isinstance(error, Snooze):
+        return waiting(run, error.after, str(error), FailedEvent.Wait.SNOOZE)
+    if not isinstance(error, Retry | Reject) and must_run_again(error):
+        return waiting(run, random.uniform(0.01, 0.2), "lost to another transaction")
+    if not isinstance(error, Retry) and (halves := _halves(run)):
+        return halves
+    failure = Failure.of(error, first)
+    if len(run) == 1 and (isinstance(error, Reject) or first.attempt >= handler.max_attempts):
+        return dead(first, failure)._replace(handler_failed=True)
     asked = error.after if isinstance(error, Retry) else None
-    wait = handler.wait_after(delivery.attempt) if asked is None else asked
-    return retrying(delivery, failure, wait)
+    return retrying(run, failure, handler.wait_after(first.attempt) if asked is None else asked)
+
+
+def _if_overtaken(delivery: Delivery) -> Outcome | None:
+    row, alias = delivery.row, delivery.group.options.using
+    if row is None or not row.unless_overtaken:
+        return None
+    if not key_queue.rows_on(alias).filter(was_overtaken(alias), id=row.id).exists():
+        return None
+    error = Overtaken("A later event of this key was applied before the replay could run.")
+    kept = {"cause": row.cause, "traceback": row.traceback, "attempts": delivery.attempt - 1}
+    return dead(delivery, Failure.of(error, delivery), call_on_dead=False, **kept)
 
 
 def _put_off(delivery: Delivery, reason: str) -> Outcome:
-    columns = {"error": (delivery.row and delivery.row.error) or f"Waiting, because {reason}."}
-    wait = random.uniform(1, 3)
-    return Outcome(Kind.DEFERRED, [delivery], f"because {reason}", wait=wait, columns=columns)
+    note = (delivery.row and delivery.row.error) or f"Waiting, because {reason}."
+    return waiting([delivery], random.uniform(1, 3), f"because {reason}", error=note)
 
 
 def _rival_is_busy(delivery: Delivery) -> Outcome:

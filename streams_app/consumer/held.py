@@ -62,6 +62,8 @@ class Held:
 
     def start(self, run: Run) -> bool:
         with self._lock:
+            if self._running and run[0] in self._running:  # Part of a batch that was split.
+                return True
             # A first run starts however slow the planning was, unless the process was frozen.
             limit = get_settings().claim_after if self._running is None else LONGEST_ROUND
             if time.monotonic() - self._since > limit or run[0] not in self._held:

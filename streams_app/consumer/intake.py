@@ -23,6 +23,8 @@ from streams_app.core.entries import Entry, id_order
 logger = logging.getLogger("streams_app")
 
 STALL_WAITS = (0.002, 0.2)
+REDIS_TICK = 0.1
+"""Redis may end a blocking read this much too late."""
 SPILL_AFTER = 1.0
 """Seconds to wait for one entry that is pending elsewhere, with no room to read on."""
 
@@ -54,13 +56,18 @@ class Intake(Source):
         if created := self.reader.create_missing():
             logger.info("Created group %s on %s", self.group.name, ", ".join(created))
 
-    def wait(self, seconds: float) -> None:
+    def wait(self, seconds: float, *, exactly: bool = False) -> None:
         """Unless there is work, wait up to that long for some. This needs no database."""
         if self._stalled and not self._took_some:
             shortest, longest = STALL_WAITS
             self._stall_wait = min(max(self._stall_wait * 1.5, shortest), longest)
             self.stopping.wait(min(self._stall_wait, seconds))
-        elif self._caught_up and not self.in_flight and not self.claim_is_due and seconds > 0:
+        elif not self._caught_up or self.in_flight or self.claim_is_due or seconds <= 0:
+            return
+        elif exactly and seconds <= REDIS_TICK:
+            self.stopping.wait(seconds)
+        else:
+            seconds -= REDIS_TICK * exactly
             count = min(self.size.count, PER_BLOCKING_READ)
             few = self._add(self.reader.wait(count, seconds)) < count
             self._caught_up = self._just_waited = few and len(self.reader.keys) == 1
@@ -110,9 +117,11 @@ class Intake(Source):
         return bool(taken)
 
     def _claimed(self, entry: Entry, deliveries: int) -> Delivery:
-        delivery = (
-            Delivery(self.group, entry) if entry.fields else self._restorer.pending_entry(entry)
-        )
+        if entry.fields:
+            delivery = Delivery(self.group, entry)
+        else:
+            delivery = self._restorer.pending_entry(entry)
+            self._pending_ahead.forget()  # It may remember the entry from before it was deleted.
         delivery.redelivered = deliveries > 1
         return delivery
 
@@ -148,7 +157,7 @@ class Intake(Source):
             blocker, since = self._blockers.get(partition, (None, 0.0))
             if blocker and blocker.key is not None and time.monotonic() - since > SPILL_AFTER:
                 self._spill_behind_others(partition, held)
-                self._stalled = False
+        self._stalled = self.in_flight.is_full()
 
     def _spill_behind_others(self, partition: int, held: list[Delivery]) -> None:
         """Store these behind copies of the entries that they wait for.

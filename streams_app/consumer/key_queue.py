@@ -15,7 +15,7 @@ from streams_app.core.entries import Fields
 from streams_app.core.hashing import hash64
 from streams_app.core.text import printable, shorten
 from streams_app.db import inbox
-from streams_app.db.clock import DatabaseNow
+from streams_app.db.clock import DatabaseNow, database_now
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import BYTES_PER_STATEMENT, ROWS_PER_STATEMENT
 from streams_app.db.transactions import guarded_transaction
@@ -23,7 +23,7 @@ from streams_app.errors import Superseded
 from streams_app.models import FailedEvent
 
 State, Claim = FailedEvent.State, FailedEvent.Run
-UNCLAIMED = {"owner": "", "run": Claim.NONE.value}
+UNCLAIMED = {"owner": "", "run": Claim.NONE.value, "waits_for": None}
 HISTORY_KEPT = 20
 _APPEND_TRIES = 5
 _NEW_ROW = {
@@ -140,7 +140,7 @@ def unchanged(rows: Sequence[FailedEvent]) -> QuerySet[FailedEvent]:
 
 def update(row: FailedEvent, *conditions: Q, **values: Any) -> None:
     rows = unchanged([row]).filter(*conditions)
-    if not rows.update(version=F("version") + 1, updated_at=clock.now(), **values):
+    if not rows.update(**{"version": F("version") + 1, "updated_at": clock.now(), **values}):
         raise Superseded
 
 
@@ -151,7 +151,9 @@ def store(delivery: Delivery, **values: Any) -> None:
         return
     rows = rows_on(delivery.group.options.using)
     copy = rows.filter(identity=delivery.identity, run=Claim.NONE).exclude(owner="")
-    if copy.update(version=F("version") + 1, updated_at=clock.now(), **UNCLAIMED | values):
+    if copy.update(
+        **{"version": F("version") + 1, "updated_at": clock.now(), **UNCLAIMED, **values}
+    ):
         return
     try:
         rows.create(**_new_row(delivery) | values)
@@ -176,18 +178,33 @@ def delete(rows: Sequence[FailedEvent]) -> int:
     return unchanged(rows)._raw_delete(rows[0]._state.db)  # type: ignore[attr-defined]
 
 
-def defer(deliveries: Sequence[Delivery], wait: float | None, **values: Any) -> None:
-    """Leave events in their queues without using an attempt. Only one at a time has a `wait`."""
-    due_at = None if wait is None else DatabaseNow(wait)
+def defer(deliveries: Sequence[Delivery]) -> None:
+    """Leave events to wait their turn in their queues, using no attempt."""
     if rows := [delivery.row for delivery in deliveries if delivery.row]:
         refund = int(rows[0].run != Claim.BURYING)
-        values |= {"attempts": F("attempts") - refund, "due_at": due_at, **UNCLAIMED}
+        values = {"attempts": F("attempts") - refund, "due_at": None, **UNCLAIMED}
         unchanged(rows).update(version=F("version") + 1, **values)
-    elif wait is None:
-        append(deliveries)
     else:
-        with guarded_transaction(deliveries[0].group.options.using):
-            store(deliveries[0], due_at=due_at, **values)
+        append(deliveries)
+
+
+def firsts(deliveries: Sequence[Delivery]) -> list[Delivery]:
+    """The first for each queue."""
+    return list({delivery.queue: delivery for delivery in reversed(deliveries)}.values())
+
+
+def put_off(columns: dict[Delivery, dict[str, Any]], wait: float) -> None:
+    """Store a run's events, each with its own columns. All their queues come due together."""
+    run = list(columns)
+    alias, leading = run[0].group.options.using, set(firsts(run))
+    with guarded_transaction(alias):
+        due = (
+            DatabaseNow(wait)
+            if len(leading) == 1
+            else database_now(alias) + int(wait * clock.SECOND)
+        )
+        for delivery in run:
+            store(delivery, due_at=due if delivery in leading else None, **columns[delivery])
 
 
 def append(deliveries: Sequence[Delivery], apply_anyway: Container[Delivery] = ()) -> None:
@@ -222,8 +239,8 @@ def _insert(alias: str, rows: list[dict[str, Any]]) -> None:
 
 def promote(alias: str, queues: Iterable[int | None]) -> None:
     """Make the first row of each queue due. Call this once the change to it has committed."""
-    firsts = inbox.select_occupied(alias, [queue for queue in set(queues) if queue is not None])
-    _make_due(alias, list(filter(None, firsts.values())))
+    found = inbox.select_occupied(alias, [queue for queue in set(queues) if queue is not None])
+    _make_due(alias, list(filter(None, found.values())))
 
 
 def promote_stranded(alias: str, stream: str, group: str) -> None:

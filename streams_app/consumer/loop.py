@@ -27,14 +27,15 @@ class Loop:
         source.read()
         ready = source.in_order()
         runs = self._follow(self.planner.plan(ready, source.busy_keys), source)
-        while runs and self.gate.allows(runs[0]) and source.start(runs[0]):
-            result = self.executor.execute(runs.popleft())
-            if isinstance(result, Split):
+        while runs and not self.gate.is_shut() and source.start(runs[0]):
+            if instead := self.gate.admit(runs):
+                runs = self._follow(instead, source)
+            elif isinstance(result := self.executor.execute(runs.popleft()), Split):
                 runs.extendleft(reversed(result))
-                continue
-            outcome = self.completer.complete(result, source)
-            if outcome.holds_key:
-                runs = self._follow(defer_behind(outcome.deliveries, runs), source)
+            else:
+                outcome = self.completer.complete(self.gate.review(result), source)
+                if outcome.holds_key:
+                    runs = self._follow(defer_behind(outcome.deliveries, runs), source)
         source.end_round()
         return bool(ready)
 

@@ -1,12 +1,13 @@
 """What became of a run, as a value."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
+from streams_app.errors import Conflict, Overtaken, Reject
 
 
 class Kind(StrEnum):
@@ -31,13 +32,20 @@ class Outcome(NamedTuple):
     call_on_dead: bool = True
     columns: Mapping[str, Any] = MappingProxyType({})
     """What its row should hold other than the usual."""
+    handler_failed: bool = False
+    then: Callable[[Sequence[Delivery]], None] | None = None
+    """For deferred events: is given those of their handler that are first in their queues."""
 
     @property
     def holds_key(self) -> bool:
         """Whether later events of its key must wait."""
-        if self.kind is Kind.DEAD:
-            return self.deliveries[0].group.options.strict
-        return self.kind is Kind.DEFERRED or self.kind is Kind.RETRYING
+        if self.kind is not Kind.DEAD:
+            return self.kind is Kind.DEFERRED or self.kind is Kind.RETRYING
+        (delivery,), error = self.deliveries, self.failure and self.failure.error
+        if (strict := delivery.group.options.strict) is not None:
+            return strict and not isinstance(error, Overtaken)
+        gave_up = isinstance(error, Reject) or (delivery.handler and delivery.handler.on_dead)
+        return not (gave_up or delivery.error or isinstance(error, Conflict | Overtaken))
 
 
 def already_applied(deliveries: Sequence[Delivery]) -> Outcome:
@@ -48,10 +56,19 @@ def in_its_turn(deliveries: Sequence[Delivery]) -> Outcome:
     return Outcome(Kind.DEFERRED, deliveries, "will run from the database, in its turn")
 
 
-def retrying(delivery: Delivery, failure: Failure, wait: float, **columns: Any) -> Outcome:
-    assert delivery.handler is not None
-    detail = f"in {wait:.1f} s, after attempt {delivery.attempt}/{delivery.handler.max_attempts}"
-    return Outcome(Kind.RETRYING, [delivery], detail, failure=failure, wait=wait, columns=columns)
+def waiting(
+    run: Sequence[Delivery], wait: float, detail: str, reason: str | None = None, **columns: Any
+) -> Outcome:
+    """Run again after that long, using no attempt."""
+    return Outcome(Kind.DEFERRED, run, detail, wait=wait, columns={"waits_for": reason, **columns})
+
+
+def retrying(run: Sequence[Delivery], failure: Failure, wait: float, **columns: Any) -> Outcome:
+    assert run[0].handler is not None
+    detail = f"in {wait:.1f} s, after attempt {run[0].attempt}/{run[0].handler.max_attempts}"
+    return Outcome(
+        Kind.RETRYING, run, detail, failure=failure, wait=wait, columns=columns, handler_failed=True
+    )
 
 
 def dead(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.outcome import Kind, Outcome, already_applied, in_its_turn
-from streams_app.core.declarations import matches
+from streams_app.core.declarations import Handler, matches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,10 @@ class StoredState:
             return True
         if self.busy_keys and delivery.key in self.busy_keys:
             return True
-        return delivery.error is None and (delivery.redelivered or delivery.handler is None)
+        handler = delivery.handler
+        return not delivery.error and (
+            delivery.redelivered or not handler or bool(handler.debounce)
+        )
 
 
 class Plan(NamedTuple):
@@ -82,6 +85,14 @@ def defer_behind(held: Iterable[Delivery], runs: Iterable[Run]) -> Plan:
     return Plan([in_its_turn(deferred)] if deferred else [], [run for run in left if run])
 
 
+def defer_handler(handler: Handler | None, runs: Iterable[Run]) -> tuple[Run, list[Run]]:
+    """The events of every key that has one for this handler, and the runs that are left."""
+    runs = list(runs)
+    queues = {d.queue for run in runs if run[0].handler is handler for d in run}
+    deferred, left = _part(runs, queues)
+    return deferred, [run for run in left if run]
+
+
 def _part(runs: list[Run], queues: set[int]) -> tuple[Run, list[Run]]:
     if not queues:
         return [], runs
@@ -91,9 +102,29 @@ def _part(runs: list[Run], queues: set[int]) -> tuple[Run, list[Run]]:
 
 def _fact(delivery: Delivery) -> tuple[int, int] | None:
     """What no two events of a batch may share. None for an event that has to run alone."""
-    if delivery.dedup_row is None or delivery.attempt > 1 or delivery.applies_anyway:
+    row, handler = delivery.row, delivery.handler
+    if delivery.dedup_row is None or handler is None:
+        return None
+    if row and (row.runs_alone or delivery.attempt > handler.max_attempts):
         return None
     return delivery.dedup_row[:2]
+
+
+def may_be_debounced(delivery: Delivery) -> bool:
+    """Not a retry, a replay or a suspect: someone is waiting for each of those to run."""
+    row = delivery.row
+    special = row is None or row.first_dead_at or row.apply_anyway or row.crashes
+    return not special and delivery.attempt == 1 and delivery.dedup_row is not None
+
+
+def _take_burst(run: Run, waiting: deque[Delivery]) -> None:
+    """Claimed rows come queue by queue, so the rest of a burst is next."""
+    first = run[0]
+    while may_be_debounced(first) and waiting and may_be_debounced(other := waiting[0]):
+        assert first.row is not None and other.row is not None
+        if (other.queue, other.row.type) != (first.queue, first.row.type):
+            return
+        run.append(waiting.popleft())
 
 
 def batched(deliveries: Sequence[Delivery]) -> list[Run]:
@@ -102,6 +133,8 @@ def batched(deliveries: Sequence[Delivery]) -> list[Run]:
     while waiting:
         first = waiting.popleft()
         runs.append(run := [first])
+        if first.handler and first.handler.debounce:
+            _take_burst(run, waiting)
         size = first.handler and first.handler.batch
         if not size or not (fact := _fact(first)):
             continue

@@ -35,11 +35,12 @@ class Planner:
         # In one tight loop this costs half of what it does between round trips.
         dedup.prepare(wanted)
         identities, occupied = self._stored(wanted)
+        doubtful = [d for d in wanted if defer_all or _is_worth_a_look(d, occupied)]
         state = StoredState(
             subscription=subscription,
             identities=identities,
             occupied_queues=occupied,
-            applied=set(dedup.duplicates([d for d in wanted if defer_all or d.redelivered])),
+            applied=set(dedup.duplicates(doubtful)),
             busy_keys=busy_keys,
             defers_all=defer_all,
         )
@@ -58,3 +59,9 @@ class Planner:
         ):
             return key_queue.find(deliveries)
         return set(), set()
+
+
+def _is_worth_a_look(delivery: Delivery, occupied: set[int]) -> bool:
+    """Whether to check for a duplicate now: it would take a process, a start or a long wait."""
+    limited = delivery.handler is not None and delivery.handler.rate is not None
+    return delivery.redelivered or limited or (bool(occupied) and delivery.queue in occupied)

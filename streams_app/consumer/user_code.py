@@ -50,6 +50,8 @@ class Abandoned(BaseException):
 
 
 class Call:
+    deadline = math.inf
+    """Set when user code starts. A wait for the database before that is not its time."""
     awaitable: Any = None
     task: "asyncio.Task[Any] | None" = None
     submitted_at = math.inf
@@ -62,7 +64,6 @@ class Call:
         self.handler = run[0].handler
         self.is_on_dead = is_on_dead
         self.thread = threading.current_thread()
-        self.deadline = time.monotonic() + self.handler.timeout
 
     def invoke(self, function: Callable[..., Any], *arguments: Any) -> None:
         result = function(*arguments)
@@ -103,8 +104,9 @@ def _base_context(alias: str) -> Context:
 class Caller:
     """Raises `UserCodeFailed` for the code's own errors, and a database error for an outage."""
 
-    def __init__(self, alias: str) -> None:
+    def __init__(self, alias: str, show_deadline: Callable[[float], object] = id) -> None:
         self.alias = alias
+        self.show_deadline = show_deadline
         self.current: Call | None = None
         self._lock = threading.Lock()
         self._context: Context | None = None
@@ -123,6 +125,7 @@ class Caller:
         finally:
             with self._lock:
                 self.current = None
+            self.show_deadline(0.0)
             if call.abandoned:
                 raise Abandoned
 
@@ -131,7 +134,12 @@ class Caller:
         with self._lock:
             if self.current is call:
                 self.current, call.abandoned = None, True
+                self.show_deadline(0.0)
             return call.abandoned
+
+    def _start_clock(self, call: Call) -> None:
+        call.deadline = time.monotonic() + call.handler.timeout
+        self.show_deadline(call.deadline)
 
     def _in_transaction(self, call: Call, function: Callable[[], None], writes: OwnWrites) -> None:
         connection: Any = connections[self.alias]
@@ -145,6 +153,7 @@ class Caller:
                 writes.first(connection)
                 session, connection.errors_occurred = connection.connection, False
                 try:
+                    self._start_clock(call)
                     function()
                 finally:
                     closed_by_user = connection.closed_in_transaction
@@ -175,6 +184,7 @@ class Caller:
         nested = connection.in_atomic_block
         try:
             try:
+                self._start_clock(call)
                 function()
             finally:
                 if left_open := not (nested or connection.autocommit or not connection.connection):

@@ -5,17 +5,20 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
+from streams_app.core.hashing import hash64
 from streams_app.event import Event
 
 MAX_NAME = 100
 MAX_PARTITIONS = 256
 MAX_BATCH = 1000
 _NAME = re.compile(r"[\w.:{}@-]+")
+_RATE = re.compile(r"(\d{1,9}) ?(?:/|per) ?(s|sec|second|m|min|minute|h|hr|hour|d|day)s?")
+_PERIODS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def require(condition: object, message: str) -> None:
@@ -57,6 +60,22 @@ def patterns_overlap(first: str, second: str) -> bool:
     return meet(0, 0)
 
 
+class RateLimit(NamedTuple):
+    starts: int
+    period: int
+
+    @classmethod
+    def parse(cls, text: object) -> "RateLimit":
+        typed = text.strip().lower() if isinstance(text, str) else ""
+        found = None if typed.endswith("ms") else _RATE.fullmatch(typed)
+        if found is None or not int(found[1]):
+            raise ImproperlyConfigured(
+                "rate must be a whole number of starts for each second, minute, hour or day, such "
+                f'as "5/s", "100/m", "1000/h" or "10/d", not {text!r}.'
+            )
+        return cls(int(found[1]), _PERIODS[found[2][0]])
+
+
 @dataclass(frozen=True, kw_only=True)
 class StreamOptions:
     name: str
@@ -82,10 +101,13 @@ class Handler:
     atomic: bool
     batch: int | None
     on_dead: Callable[[Event, Exception], Any] | None
+    rate: RateLimit | None = None
+    debounce: float | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.function.__module__}.{getattr(self.function, '__qualname__', 'handler')}"
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        return f"{function.__module__}.{getattr(function, '__qualname__', 'handler')}"
 
     def wait_after(self, attempt: int) -> float:
         return self.backoff[min(attempt, len(self.backoff)) - 1] * random.uniform(0.8, 1.2)
@@ -95,8 +117,9 @@ class Handler:
 class GroupOptions:
     start: str = "oldest"
     ordered: bool = True
-    strict: bool = False
+    strict: bool | None = None
     using: str = "default"
+    breaker: bool = True
 
 
 @dataclass(kw_only=True, eq=False)
@@ -113,6 +136,10 @@ class Group:
     @property
     def subscriptions(self) -> list[str]:
         return sorted({pattern for handler in self.handlers for pattern in handler.types})
+
+    def handler_identity(self, handler: Handler) -> int:
+        """Its first type names a handler, so that renaming the function changes nothing."""
+        return hash64(f"{self.stream.name}\0{self.name}\0{handler.types[0]}")
 
     def handler_for(self, event_type: str) -> Handler | None:
         for handler in self.handlers:

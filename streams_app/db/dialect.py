@@ -57,6 +57,8 @@ class Dialect(ABC):
     quote = '"'
     byte_length = "OCTET_LENGTH"
     largest_stored_entry = 64 * MIB
+    seek = "="
+    """The comparison that starts a short, ordered read of an index at some value."""
 
     def columns(self, names: str) -> str:
         return ", ".join(f"{self.quote}{name}{self.quote}" for name in names.split())
@@ -68,6 +70,10 @@ class Dialect(ABC):
     @abstractmethod
     def is_lock_error(self, error: BaseException) -> bool:
         """Whether the statement lost to another transaction, on a connection that still works."""
+
+    def must_run_again(self, error: BaseException) -> bool:
+        """Whether the server gave the transaction up for another's sake: a deadlock, say."""
+        return False
 
     @abstractmethod
     def is_setup_error(self, error: BaseException) -> bool:

@@ -13,6 +13,17 @@ def is_lock_error(error: BaseException) -> bool:
     return any(dialect.is_lock_error(error) for dialect in DIALECTS.values())
 
 
+def must_run_again(error: BaseException | None) -> bool:
+    """Also if user code has wrapped the error in one of its own."""
+    for _ in range(10):
+        if error is None:
+            break
+        if any(dialect.must_run_again(error) for dialect in DIALECTS.values()):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
 def refuse_if_setup_error(error: BaseException) -> None:
     """Waiting would not mend a missing grant or table, so it must not pass for an outage."""
     if any(dialect.is_setup_error(error) for dialect in DIALECTS.values()):

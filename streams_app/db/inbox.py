@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 
-from streams_app.db.dialect import PROCESSED
+from streams_app.db.dialect import PROCESSED, Dialect
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import fetch_hot, insert_rows, marks, numbers
 from streams_app.models import FailedEvent
+from streams_app.models.inbox import retries_alone
 
 FAILED = FailedEvent._meta.db_table
 _SUSPECT = "(crashes > 0 OR run <> '')"
@@ -35,7 +37,19 @@ class Queued(NamedTuple):
     owner: str
     partition: int
     entry_id: str
+    type: str
+    cause: str
+    checks_order: bool
     size: int
+
+    @property
+    def retries_alone(self) -> bool:
+        return retries_alone(self.attempts, self.cause)
+
+    @property
+    def only_waits_its_turn(self) -> bool:
+        special = self.retries_alone or self.suspect or self.checks_order
+        return self.state == "waiting" and not special and (self.wait is None or self.wait <= 0)
 
 
 def select_processed(alias: str, business_hashes: Iterable[int]) -> list[Any]:
@@ -81,23 +95,33 @@ def select_due(
     return list(map(Due._make, fetch_hot(connection, sql, (stream, group))))
 
 
-def _from_queue(queue: object, limit: int) -> str:
-    """This can run on into other queues. The table's size changes faster than its statistics, and
-    with an upper bound PostgreSQL would sort a whole queue, or walk the primary key."""
-    return f"FROM {FAILED} WHERE line >= {queue} ORDER BY line, id LIMIT {limit:d}"
+def _from_queue(connection: Connection, queue: object, limit: int) -> str:
+    """This can run on into other queues."""
+    seek = dialect_of(connection).seek
+    return f"FROM {FAILED} WHERE line {seek} {queue} ORDER BY line, id LIMIT {limit:d}"
+
+
+def _queued_columns(dialect: Dialect) -> str:
+    size = f"{dialect.byte_length}(fields) + {dialect.byte_length}(edited_fields)"
+    return (
+        f"line, id, state, due_at - {dialect.now}, {_SUSPECT}, attempts, owner, "
+        f"{dialect.columns('partition entry_id type cause unless_overtaken')}, {size}"
+    )
+
+
+def select_next(alias: str, queue: int, after: int) -> Queued | None:
+    connection = connections[alias]
+    sql = f"SELECT {_queued_columns(dialect_of(connection))} FROM {FAILED} "
+    sql += f"WHERE line = {queue:d} AND id > {after:d} ORDER BY line, id LIMIT 1"
+    return next(map(Queued._make, fetch_hot(connection, sql)), None)
 
 
 def select_queue(alias: str, queue: int, limit: int) -> list[Queued]:
     connection = connections[alias]
-    dialect = dialect_of(connection)
-    size = f"{dialect.byte_length}(fields) + {dialect.byte_length}(edited_fields)"
-    columns = (
-        f"line, id, state, due_at - {dialect.now}, {_SUSPECT}, attempts, owner, "
-        f"{dialect.columns('partition')}, entry_id, {size}"
-    )
+    columns = _queued_columns(dialect_of(connection))
     # Most queues are short, so look before reading far.
     for count in (min(limit, _SHORT_QUEUE), limit):
-        found = fetch_hot(connection, f"SELECT {columns} {_from_queue(queue, count)}")
+        found = fetch_hot(connection, f"SELECT {columns} {_from_queue(connection, queue, count)}")
         rows = [Queued._make(row) for row in found if row[0] == queue]
         if len(rows) < count or count == limit:
             break
@@ -113,7 +137,8 @@ def select_occupied(alias: str, queues: Sequence[int]) -> dict[int, int]:
     )
     for start in range(0, len(queues), _QUEUES_PER_STATEMENT):
         listed = dialect_of(connection).table_of(queues[start : start + _QUEUES_PER_STATEMENT])
-        sql = f"SELECT listed.n, (SELECT {first} {_from_queue('listed.n', 1)}) FROM {listed}"
+        front = _from_queue(connection, "listed.n", 1)
+        sql = f"SELECT listed.n, (SELECT {first} {front}) FROM {listed}"
         found.update(row for row in fetch_hot(connection, sql) if row[1] is not None)
     return found
 
@@ -121,10 +146,10 @@ def select_occupied(alias: str, queues: Sequence[int]) -> dict[int, int]:
 def select_stranded(alias: str, stream: str, group: str, limit: int) -> list[int]:
     """The group's rows that are first in their queues, and still need to be made due."""
     connection = connections[alias]
+    front = _from_queue(connection, "behind.line", 1)
     sql = (
         f"SELECT id FROM {FAILED} AS behind WHERE stream = %s "
         f"AND {dialect_of(connection).columns('group')} = %s AND due_at IS NULL "
-        f"AND state = 'waiting' AND id = (SELECT id {_from_queue('behind.line', 1)}) "
-        f"LIMIT {limit:d}"
+        f"AND state = 'waiting' AND id = (SELECT id {front}) LIMIT {limit:d}"
     )
     return [row_id for (row_id,) in fetch_hot(connection, sql, (stream, group))]

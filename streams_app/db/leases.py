@@ -51,10 +51,10 @@ def _holder_has_died(lease: Lease) -> bool:
     return bool(lease.machine) and lease.machine == this_machine() and _has_died(lease.pid)
 
 
-def dead_workers_here(alias: str) -> list[str]:
+def dead_workers_here(alias: str) -> list[Lease]:
     """The leases of this machine's workers that died without giving them up."""
     held = live_leases(alias).filter(name__startswith=WORKER_PREFIX, machine=this_machine())
-    return [lease.name for lease in held if _holder_has_died(lease)]
+    return list(filter(_holder_has_died, held))
 
 
 class HeldLease:

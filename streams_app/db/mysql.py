@@ -21,6 +21,7 @@ from streams_app.db.dialect import (
 from streams_app.db.statements import execute, fetch
 
 _LOCK_CODES = (1205, 1213, 1020)
+_RUN_AGAIN_CODES = (1213, 1020)
 _SETUP_CODES = (1142, 1143, 1146, 1054)
 _LONGEST_IDLE = 31_536_000
 
@@ -61,6 +62,9 @@ class MySQL(Dialect):
 
     def is_lock_error(self, error: BaseException) -> bool:
         return _code(error) in _LOCK_CODES
+
+    def must_run_again(self, error: BaseException) -> bool:
+        return _code(error) in _RUN_AGAIN_CODES
 
     def is_setup_error(self, error: BaseException) -> bool:
         return _code(error) in _SETUP_CODES

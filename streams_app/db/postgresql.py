@@ -22,6 +22,7 @@ from streams_app.db.dialect import (
 from streams_app.db.statements import execute, execute_hot, fetch, marks, numbers
 
 _LOCK_STATES = {"55P03", "40P01", "40001"}
+_RUN_AGAIN_STATES = {"40P01", "40001"}
 _SETUP_STATES = {"42501", "42P01", "42703"}
 _IDLE, _LOCK = "idle_in_transaction_session_timeout", "lock_timeout"
 _IN_ERROR = 3
@@ -108,6 +109,9 @@ def _array(values: Sequence[Any]) -> str:
 
 class PostgreSQL(Dialect):
     now = "(EXTRACT(EPOCH FROM STATEMENT_TIMESTAMP()) * 1000000)::bigint"
+    # A queue's size changes faster than its statistics. Given an upper bound, the planner would
+    # sort all the rows with that value, or walk the primary key.
+    seek = ">="
 
     def may_write(self, connection: Any, table: str) -> bool:
         question = (
@@ -118,6 +122,9 @@ class PostgreSQL(Dialect):
 
     def is_lock_error(self, error: BaseException) -> bool:
         return _sqlstate(error) in _LOCK_STATES
+
+    def must_run_again(self, error: BaseException) -> bool:
+        return _sqlstate(error) in _RUN_AGAIN_STATES
 
     def is_setup_error(self, error: BaseException) -> bool:
         return _sqlstate(error) in _SETUP_STATES

@@ -1,4 +1,11 @@
-from streams_app.models.control import GroupRecord, Lease, OperatorAction, StreamRecord, Tally
+from streams_app.models.control import (
+    GroupRecord,
+    HandlerState,
+    Lease,
+    OperatorAction,
+    StreamRecord,
+    Tally,
+)
 from streams_app.models.inbox import DeadLetter, FailedEvent, ProcessedEvent
 from streams_app.models.outbox import Lane, OutboxEvent, ScheduledEvent
 from streams_app.models.pages import Overview, PendingEntry, Timeline
@@ -7,6 +14,7 @@ __all__ = [
     "DeadLetter",
     "FailedEvent",
     "GroupRecord",
+    "HandlerState",
     "Lane",
     "Lease",
     "OperatorAction",

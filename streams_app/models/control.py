@@ -1,5 +1,7 @@
 """Who consumes what, who is alive, and what has happened lately."""
 
+from datetime import datetime, timedelta
+
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
@@ -39,6 +41,38 @@ class GroupRecord(models.Model):
 
     def __str__(self) -> str:
         return f"{self.stream}/{self.name}"
+
+
+class HandlerState(models.Model):
+    """What all workers share about one handler: its breaker, and its latest start under a rate."""
+
+    id = models.BigAutoField(primary_key=True)
+    identity = models.BigIntegerField(unique=True)
+    stream = models.CharField(max_length=120)
+    group = models.CharField(max_length=100)
+    handler = models.CharField(max_length=255)
+    started_at = InstantField(default=0)
+
+    # The hashes of the keys that have failed since the last success.
+    failed_keys = models.JSONField(default=list)
+    opened_at = InstantField(null=True)
+    error = models.TextField(blank=True)
+    probes = models.IntegerField(default=0)
+    # While the breaker is closed, this is when it closed.
+    next_probe_at = InstantField(default=0)
+    reopened = models.BooleanField(default=False)
+
+    now: datetime
+    """The database's clock when the row was read."""
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.handler
+
+    def probe_in(self, seconds: float) -> None:
+        self.next_probe_at = self.now + timedelta(seconds=seconds)
 
 
 class Lease(models.Model):

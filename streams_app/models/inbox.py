@@ -9,6 +9,11 @@ from streams_app.core.entries import Entry
 from streams_app.models.fields import InstantField
 
 
+def retries_alone(failed_attempts: int, cause: str) -> bool:
+    """Only events that were put off by `Retry` come back in batches."""
+    return failed_attempts > 0 and cause.partition(" ")[0] != "Retry"
+
+
 class ProcessedEvent(models.Model):
     """Proof that a group applied a business ID, committed with the handler's own writes."""
 
@@ -19,6 +24,7 @@ class ProcessedEvent(models.Model):
     business_id = models.CharField(_("business ID"), max_length=512)
     event_id = models.CharField(_("event ID"), max_length=255)
     processed_at = InstantField(_("processed"))
+    # 0 for an event that was skipped by `debounce`.
     attempt = models.IntegerField(_("attempt"), default=1)
     # Together, 128 bits over (stream, group, type, business ID). The first also serves searches.
     business_hash = models.BigIntegerField()
@@ -62,6 +68,15 @@ class FailedEvent(models.Model):
         ALONE = "alone"
         BURYING = "burying"
 
+    class Wait(models.TextChoices):
+        SNOOZE = "snooze"
+        DEBOUNCE = "debounce"
+        RATE = "rate"
+        BREAKER = "breaker"
+        # Chosen to probe its breaker; or let through one that keeps opening for bad events only.
+        PROBE = "probe"
+        TRIAL = "trial"
+
     id = models.BigAutoField(primary_key=True)
     identity = models.CharField(max_length=32)
     stream = models.CharField(_("stream"), max_length=120)
@@ -96,6 +111,11 @@ class FailedEvent(models.Model):
     crashes = models.IntegerField(default=0)
     apply_anyway = models.BooleanField(default=False)
     first_dead_at = InstantField(null=True)
+    # These three allow NULL so that adding them rewrites no table.
+    snoozes = models.IntegerField(_("snoozes"), null=True)
+    waits_for = models.CharField(max_length=8, choices=Wait, null=True)  # noqa: DJ001
+    # Replayed after it had let go of its key, and only if nothing has overtaken it.
+    unless_overtaken = models.BooleanField(null=True)
     decided_by = models.CharField(max_length=255, blank=True)
 
     cause = models.CharField(_("cause"), max_length=255, blank=True)
@@ -122,6 +142,12 @@ class FailedEvent(models.Model):
 
     def __str__(self) -> str:
         return f"{self.type} {self.business_id}".strip() or self.entry_id
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether a claimed row must stay out of batches."""
+        special = self.apply_anyway or self.unless_overtaken or self.waits_for == self.Wait.PROBE
+        return bool(special) or retries_alone(self.attempts - 1, self.cause)
 
     def original_entry(self) -> Entry:
         return Entry(self.partition, self.entry_id, load_fields(self.fields))

@@ -25,7 +25,10 @@ class Page(models.Model):
 class Overview(Page):
     class Meta(Page.Meta):
         verbose_name = verbose_name_plural = _("overview")
-        permissions = (("pause_overview", "Can pause and resume a group"),)
+        permissions = (
+            ("pause_overview", "Can pause and resume a group"),
+            ("probe_overview", "Can make an open breaker probe now"),
+        )
 
 
 class Timeline(Page):

@@ -30,6 +30,7 @@ _GROUP_GAUGES = {
     "pending": ("pending", "Entries in the group's PEL"),
     "retrying": ("retrying", "Events that wait in the database"),
     "dead_letters": ("dead", "Dead letters"),
+    "held_keys": ("held_keys", "Keys whose later events wait for a dead letter"),
     "paused": ("paused", "1 while the group is paused"),
 }
 _STREAM_GAUGES = {
@@ -76,6 +77,21 @@ class StatusCollector(Collector):
         yield _gauge("oldest_age_seconds", "Age of the oldest waiting event", labels, ages)
         workers = [(g.stream, g.name, len(g.workers)) for g in groups if g.declared]
         yield _gauge("workers", "Live workers", labels, workers)
+        counts = [(g.stream, g.name, len(g.breakers)) for g in groups if g.declared]
+        yield _gauge("breakers_open", "Handlers whose breaker is open", labels, counts)
+        probes = [
+            (
+                g.stream,
+                g.name,
+                breaker.handler,
+                breaker.error.partition(":")[0],
+                breaker.next_probe_in,
+            )
+            for g in groups
+            for breaker in g.breakers
+        ]
+        text = "For each open breaker, the time until its next probe"
+        yield _gauge("breaker_next_probe_seconds", text, [*labels, "handler", "error"], probes)
 
 
 class Metrics:

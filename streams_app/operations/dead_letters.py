@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from django.db.models import Count, Exists, F, Max, Min, OuterRef, Q, QuerySet
+from django.db.models import Case, Count, F, Max, Min, Q, QuerySet, When
 from django.utils.translation import gettext as _
 
 from streams_app.consumer import key_queue
 from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.overtaking import overtaken, was_overtaken
 from streams_app.core import clock, codec
 from streams_app.core.declarations import Group, registry
 from streams_app.core.hashing import hash64
 from streams_app.db.clock import DatabaseNow
 from streams_app.errors import Refused, Superseded
-from streams_app.models import FailedEvent, ProcessedEvent
+from streams_app.models import FailedEvent
 from streams_app.operations import payloads
 from streams_app.operations.audit import Action
 
@@ -38,26 +39,17 @@ def causes(rows: Rows) -> Rows:
     )
 
 
-def overtaken(rows: Rows) -> Rows:
-    """Those for whose key the group has applied another event since they left their queue."""
-    later = ProcessedEvent.objects.using(rows.db).filter(
-        key_hash=OuterRef("key_hash"),
-        stream=OuterRef("stream"),
-        group=OuterRef("group"),
-        processed_at__gt=OuterRef("first_dead_at"),
-    )
-    return rows.filter(Exists(later))
-
-
 def id_chunks(rows: Rows, size: int = CHUNK) -> Iterator[list[int]]:
     """In the order in which they were stored. A row that comes back meanwhile is not met twice."""
     ids = list(rows.order_by("id").values_list("id", flat=True))
     return (ids[start : start + size] for start in range(0, len(ids), size))
 
 
-def _back_in_queue(actor: str) -> dict[str, Any]:
+def _back_in_queue(actor: str, *, out_of_order: bool) -> dict[str, Any]:
     # All are made due: a worker sends any that is not first in its queue to the back.
     return {
+        # Before `line`, since MySQL assigns from left to right.
+        "unless_overtaken": None if out_of_order else Case(When(line=None, then=True)),
         "state": State.WAITING,
         "line": F("home_line"),
         "due_at": DatabaseNow(),
@@ -79,9 +71,19 @@ def _change(rows: Rows, action: Action, values: dict[str, Any], progress: Progre
     return action.count
 
 
-def replay(rows: Rows, actor: str, progress: Progress | None = None) -> int:
-    action = Action(actor, "replay", f"dead letters on {rows.db}")
-    return _change(rows, action, _back_in_queue(action.actor), progress)
+def in_order(rows: Rows) -> Rows:
+    """Those that no later event of their key has overtaken."""
+    return rows.exclude(Q(was_overtaken(rows.db), line=None))
+
+
+def replay(
+    rows: Rows, actor: str, progress: Progress | None = None, *, out_of_order: bool = False
+) -> int:
+    """Without `out_of_order`, those that were overtaken stay dead letters."""
+    name = "replay out of order" if out_of_order else "replay"
+    action = Action(actor, name, f"dead letters on {rows.db}")
+    values = _back_in_queue(action.actor, out_of_order=out_of_order)
+    return _change(rows if out_of_order else in_order(rows), action, values, progress)
 
 
 def discard(rows: Rows, actor: str, progress: Progress | None = None) -> int:
@@ -97,11 +99,16 @@ def group_of(row: FailedEvent) -> Group:
     return declared
 
 
-def edit_and_replay(row: FailedEvent, text: str, actor: str) -> None:
+def edit_and_replay(row: FailedEvent, text: str, actor: str, *, out_of_order: bool = False) -> None:
+    assert row._state.db is not None
+    if not out_of_order and overtaken(key_queue.unchanged([row])).exists():
+        raise Refused(_("A later event of this key was applied. Confirm a replay out of order."))
     entry = payloads.edited_entry(row.stream, row.entry(), text)
     delivery = Delivery(group_of(row), entry)
     action = Action(actor, "edit and replay", f"dead letter on {row._state.db}")
-    values = _back_in_queue(action.actor) | key_queue.describing_columns(delivery)
+    values = _back_in_queue(action.actor, out_of_order=out_of_order) | key_queue.describing_columns(
+        delivery
+    )
     if values["key"] != row.key:
         values["line"] = values["home_line"] = delivery.queue
     try:
@@ -114,6 +121,5 @@ def edit_and_replay(row: FailedEvent, text: str, actor: str) -> None:
         )
     except Superseded:
         raise Refused(_("Someone else has changed this dead letter meanwhile.")) from None
-    assert row._state.db is not None
     key_queue.promote(row._state.db, [row.line])
     action.done(1, [row.id])

@@ -1,4 +1,4 @@
-"""Pause, resume and retire groups, and give one a time range again."""
+"""Pause, resume, probe and retire groups, and give one a time range again."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from streams_app.core.entries import to_position
 from streams_app.core.text import suggest
 from streams_app.db import catalog
 from streams_app.db.aliases import outbox_aliases
+from streams_app.db.clock import DatabaseNow
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import Refused
 from streams_app.models import FailedEvent, OutboxEvent
@@ -51,6 +52,15 @@ def set_paused(stream: str, name: str, actor: str, *, paused: bool) -> None:
     catalog.group_record(stream, name).update(paused=paused)
 
 
+def probe(stream: str, name: str, actor: str) -> None:
+    """Make the group's open breakers try an event now."""
+    group = declared_group(stream, name)
+    states = catalog.handler_states().filter(stream=stream, group=name).exclude(opened_at=None)
+    if not states.update(next_probe_at=DatabaseNow()):
+        raise Refused(_("No breaker of %(group)s is open.") % {"group": group})
+    Action(actor, "probe", f"group {group}")
+
+
 def retire(broker: Broker, stream: str, name: str, actor: str, *, force: bool) -> None:
     """Forget a group, so that the stream and the outbox no longer keep anything for it."""
     keys = stream_keys(broker, stream)
@@ -73,6 +83,7 @@ def retire(broker: Broker, stream: str, name: str, actor: str, *, force: bool) -
     for key in keys:
         key.destroy_group(name)
     catalog.group_record(stream, name).delete()
+    catalog.handler_states().filter(stream=stream, group=name).delete()
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from streams_app.operations.status import GroupStatus, Status, StreamStatus
+from streams_app.operations.status import GroupStatus, OpenBreaker, Status, StreamStatus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +76,29 @@ def _of_stream(stream: StreamStatus, limits: Thresholds) -> Iterator[Problem]:
         yield Problem("outbox_age", stream.name, text, _("The relay's log says why."))
 
 
+def _held_keys(count: int) -> str:
+    text = ngettext(
+        "Until then, later events of %(count)s key wait.",
+        "Until then, later events of %(count)s keys wait.",
+        count,
+    )
+    return " " + text % {"count": f"{count:,}"} if count else ""
+
+
+def _of_breaker(group: GroupStatus, breaker: OpenBreaker) -> Problem:
+    text = _("The breaker of %(handler)s has been open for %(age)s, after: %(error)s") % {
+        "handler": breaker.handler,
+        "age": duration(breaker.open_for),
+        "error": breaker.error,
+    }
+    remedy = _(
+        "Its events wait, and run once a probe succeeds. The next probe is in %(wait)s; "
+        "to probe now: manage.py stream_group probe %(names)s"
+    )
+    remedy %= {"wait": duration(breaker.next_probe_in), "names": f"{group.stream} {group.name}"}
+    return Problem("breaker", f"{group.stream}/{group.name}", f"{text.rstrip('.')}.", remedy)
+
+
 def _of_group(group: GroupStatus, limits: Thresholds) -> Iterator[Problem]:
     subject = f"{group.stream}/{group.name}"
     if group.blocks_trimming:
@@ -87,8 +110,10 @@ def _of_group(group: GroupStatus, limits: Thresholds) -> Iterator[Problem]:
         yield Problem("blocks_trimming", subject, text, remedy, urgent=False)
     if _over(group.dead, limits.dead):
         text = ngettext("%(count)s dead letter.", "%(count)s dead letters.", group.dead)
-        remedy = _("Fix the cause, then replay or discard.")
+        remedy = _("Fix the cause, then replay or discard.") + _held_keys(group.held_keys)
         yield Problem("dead", subject, text % {"count": f"{group.dead:,}"}, remedy)
+    for breaker in group.breakers:
+        yield _of_breaker(group, breaker)
     if not group.declared:
         return
     if group.paused:
@@ -101,6 +126,8 @@ def _of_group(group: GroupStatus, limits: Thresholds) -> Iterator[Problem]:
     if _over(group.oldest_age, limits.age):
         text = _("An event has waited for %(age)s.") % {"age": duration(group.oldest_age)}
         remedy = _("Look at the pending and retrying events, or add workers.")
+        if group.breakers or group.held_keys:
+            remedy = _("Deal with the group's open breaker or dead letters first.")
         yield Problem("age", subject, text, remedy)
     if _over(group.backlog, limits.backlog):
         text = _("The backlog is %(count)s events.") % {"count": f"{group.backlog:,}"}

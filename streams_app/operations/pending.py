@@ -113,7 +113,7 @@ def move_to_dead_letters(broker: Broker, address: Address, actor: str) -> None:
         raise Refused(_("This group belongs to another service, which keeps its own dead letters."))
     reader, delivery = _reader(broker, pending), Delivery(group, pending.info.entry)
     order, _head = PendingAhead(reader).order(address.partition, [delivery], 1)
-    if group.options.strict and order.blocker:
+    if group.options.strict is not False and order.blocker:
         raise Refused(_("An earlier entry for this key is pending. Deal with that one first."))
     action = Action(actor, "move to dead letters", f"pending entry {address}")
     make_dead_letter(delivery, action.actor)

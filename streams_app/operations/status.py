@@ -13,12 +13,20 @@ from streams_app.core.entries import id_instant, id_order, position_at
 from streams_app.core.hashing import partition_numbers
 from streams_app.db import catalog
 from streams_app.db.aliases import home_alias, outbox_aliases
-from streams_app.db.clock import DatabaseNow
+from streams_app.db.clock import DatabaseNow, database_now
 from streams_app.db.leases import RELAY, live_leases
 from streams_app.errors import BrokerError, BrokerUnavailable
 from streams_app.models import FailedEvent, Lane, OutboxEvent
 
 COUNTED_EXACTLY = 20_000
+
+
+@dataclass
+class OpenBreaker:
+    handler: str
+    error: str
+    open_for: float
+    next_probe_in: float
 
 
 @dataclass
@@ -35,6 +43,9 @@ class GroupStatus:
     pending: int | None = None
     retrying: int = 0
     dead: int = 0
+    # The keys whose later events wait for a dead letter.
+    held_keys: int = 0
+    breakers: list[OpenBreaker] = field(default_factory=list)
     oldest_age: float | None = None
     blocks_trimming: bool = False
 
@@ -104,6 +115,7 @@ def collect(broker: Broker) -> Status:
     for name in streams:
         status.stream(name)
     _add_groups(status)
+    _add_breakers(status)
     for alias in outbox_aliases():
         _add_outbox(status, alias)
         _add_failed_events(status, alias)
@@ -127,6 +139,20 @@ def _add_groups(status: Status) -> None:
         status.stream(stream).group(name).paused = paused
     for (stream, name), workers in catalog.live_workers().items():
         status.stream(stream).group(name).workers = sorted(workers)
+
+
+def _add_breakers(status: Status) -> None:
+    """Only those of today's handlers, since no worker would close any other."""
+    groups = [group for group in registry.groups() if group.options.breaker]
+    current = {group.handler_identity(h) for group in groups for h in group.handlers}
+    states = catalog.handler_states().exclude(opened_at=None).order_by("handler")
+    now = clock.to_datetime(database_now(home_alias()))
+    for state in states:
+        if state.identity in current:
+            times = (now - state.opened_at, state.next_probe_at - now)
+            seconds = [max(time.total_seconds(), 0) for time in times]
+            group = status.stream(state.stream).group(state.group)
+            group.breakers.append(OpenBreaker(state.handler, state.error, *seconds))
 
 
 def _add_outbox(status: Status, alias: str) -> None:
@@ -154,14 +180,20 @@ def _add_outbox(status: Status, alias: str) -> None:
 
 def _add_failed_events(status: Status, alias: str) -> None:
     state, rows = FailedEvent.State, FailedEvent.objects.using(alias).order_by()
-    dead = rows.filter(state=state.DEAD).values_list("stream", "group").annotate(Count("id"))
-    for stream, name, count in dead:
-        status.stream(stream).group(name).dead += count
+    dead = rows.filter(state=state.DEAD).values_list("stream", "group")
+    for stream, name, count, holding in dead.annotate(Count("id"), Count("line", distinct=True)):
+        group = status.stream(stream).group(name)
+        group.dead += count
+        group.held_keys += holding
     waiting = rows.filter(state=state.WAITING).values_list("stream", "group")
-    for stream, name, count, oldest in waiting.annotate(Count("id"), Min("updated_at")):
+    # An event that was told to come back later is not late yet.
+    chosen = [FailedEvent.Wait.SNOOZE, FailedEvent.Wait.DEBOUNCE]
+    since = Min("updated_at", filter=~Q(waits_for__in=chosen, due_at__gt=DatabaseNow()))
+    for stream, name, count, oldest in waiting.annotate(Count("id"), since=since):
         group = status.stream(stream).group(name)
         group.retrying += count
-        group.waits_since(clock.to_instant(oldest))
+        if oldest is not None:
+            group.waits_since(clock.to_instant(oldest))
 
 
 def _add_keys(stream: StreamStatus, keys: list[StreamKey], keep: int) -> None:

@@ -96,6 +96,8 @@ class Timeline:
                 else _("processed on attempt %(n)d") % {"n": row.attempt}
             )
             outcome = Outcome("processed", text, row.processed_at)
+            if not row.attempt:
+                outcome = Outcome("skipped", _("debounced by a later event"), row.processed_at)
             self._story(row, row.processed_at).outcomes[row.group] = outcome
         failed = FailedEvent.objects.using(alias).filter(about(term)).order_by("-id")
         for stored in failed.defer("fields", "edited_fields", "traceback")[:_MOST_OUTCOMES]:

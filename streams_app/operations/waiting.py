@@ -22,10 +22,12 @@ def _unclaimed(alias: str, ids: list[int]) -> Rows:
 
 
 def retry_now(rows: Rows, actor: str) -> int:
-    """An event that waits behind another of its key keeps its place."""
+    """An event that waits behind another of its key, or at the gate, keeps its place."""
     action = Action(actor, "run now", f"retrying events on {rows.db}")
     for ids in id_chunks(rows):
-        action.done(_unclaimed(rows.db, ids).exclude(due_at=None).update(due_at=DatabaseNow()), ids)
+        gated = [FailedEvent.Wait.RATE, FailedEvent.Wait.BREAKER, FailedEvent.Wait.DEBOUNCE]
+        due_later = _unclaimed(rows.db, ids).exclude(due_at=None).exclude(waits_for__in=gated)
+        action.done(due_later.update(due_at=DatabaseNow()), ids)
     return action.count
 
 

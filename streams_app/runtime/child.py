@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -62,10 +62,16 @@ def _peak_megabytes() -> float:
 
 
 class Child:
-    def __init__(self, channel: Connection, worker: WorkerOptions, options: ChildOptions) -> None:
+    def __init__(
+        self,
+        channel: Connection,
+        deadlines: MutableSequence[float],
+        worker: WorkerOptions,
+        options: ChildOptions,
+    ) -> None:
         self.channel = channel
         self.options = options
-        self.worker = Worker(worker, self._tick, replaceable=True)
+        self.worker = Worker(worker, self._tick, deadlines)
         self._signals = StopRequest()
         self._last = Report()
         self._code_changed = False

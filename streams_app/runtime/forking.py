@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -32,6 +33,9 @@ def fork(main: Callable[[], int]) -> int:
         if pid := os.fork():
             return pid
         code = 1
+        # What the parent owns, such as a TemporaryDirectory, is not this process's to clean up.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.atexit = False
         try:
             code = main()
         except BaseException:

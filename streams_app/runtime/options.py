@@ -25,3 +25,7 @@ class WorkerOptions:
     def handler_connections(self) -> int:
         total = self.connections or max(DEFAULT_CONNECTIONS, self.threads + 4)
         return total - RESERVED_CONNECTIONS
+
+    @property
+    def consumers(self) -> int:
+        return len(self.groups) * self.threads

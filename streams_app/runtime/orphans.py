@@ -19,7 +19,13 @@ from streams_app.runtime.instructions import Instructions
 
 def release(own_name: str, groups: Sequence[Group], instructions: Instructions) -> None:
     """What is under our own name is a predecessor's, and so is that of this machine's dead."""
-    dead = (name.removeprefix(WORKER_PREFIX) for name in dead_workers_here(home_alias()))
+    ours = {(group.stream.name, group.name) for group in groups}
+    dead = [
+        lease.name.removeprefix(WORKER_PREFIX)
+        for lease in dead_workers_here(home_alias())
+        # One that served other groups is left to the command that serves them.
+        if {(stream, group) for stream, group, _ in lease.serves} <= ours
+    ]
     # While we hold their names, no new worker can start under one.
     leases = [lease for lease in map(naming.lease_on, dead) if lease.acquire()]
     names = {own_name, *map(naming.worker_name, leases)}

@@ -10,10 +10,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from mmap import mmap
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol
 
+from streams_app.conf import get_settings
 from streams_app.errors import Refused
 from streams_app.runtime import forking
 from streams_app.runtime.child import Child, ChildOptions, Order, Report
@@ -48,6 +50,7 @@ class _Process:
     pid: int
     channel: Connection
     isolated: bool
+    deadlines: Any
     report: Report = field(default_factory=Report)
     heard_at: float = field(default_factory=time.monotonic)
     retiring: bool = False
@@ -57,6 +60,13 @@ class _Process:
         with suppress(OSError):
             self.channel.send(order)
 
+    def is_past_saving(self, now: float) -> bool:
+        """Silent, and either past a handler's timeout or, with none running, past its claims."""
+        if (silence := now - self.heard_at) <= LONGEST_SILENCE:
+            return False
+        running = [deadline for deadline in self.deadlines if deadline]
+        return now > min(running) if running else silence > get_settings().claim_after
+
     def retire(self) -> None:
         if not self.retiring:
             self.retiring = True
@@ -65,8 +75,14 @@ class _Process:
 
 class Supervisor:
     def __init__(
-        self, worker: WorkerOptions, child: ChildOptions, processes: int, monitor: Monitor | None
+        self,
+        worker: WorkerOptions,
+        child: ChildOptions,
+        processes: int,
+        monitor: Monitor | None,
+        stop: StopRequest,
     ) -> None:
+        self._stop_request = stop
         self.worker = worker
         self.child = child
         self.processes = processes
@@ -79,13 +95,15 @@ class Supervisor:
         self._start_at = self._isolate_at = 0.0
         self._awake_at = time.monotonic()
 
-    def run(self, stop: StopRequest) -> int:
+    def run(self) -> int:
         """Return the exit code, or raise `Refused`."""
         while self._children or not self._stopping:
-            if stop.received or self._refusal or self.code_changed:
+            if self._stop_request.received or self._refusal or self.code_changed:
                 self._stop()
             else:
                 self._start_missing()
+                # Noted early: a signal to the whole group makes them retire before we see it.
+                self._awaited = {child.pid for child in self._serving()}
             self._listen()
             self._reap()
             self._deal_with_silence()
@@ -97,8 +115,7 @@ class Supervisor:
         return [child for child in self._children if not child.isolated and not child.retiring]
 
     def _stop(self) -> None:
-        if not self._stopping:
-            self._stopping, self._awaited = True, {child.pid for child in self._serving()}
+        self._stopping = True
         for child in self._children:
             child.retire()
 
@@ -118,12 +135,13 @@ class Supervisor:
 
     def _start(self, worker: WorkerOptions) -> None:
         ours, theirs = Pipe()
+        deadlines: Any = memoryview(mmap(-1, 8 * worker.consumers)).cast("d")
 
         def main() -> int:
             ours.close()
-            return Child(theirs, worker, self.child).run()
+            return Child(theirs, deadlines, worker, self.child).run()
 
-        self._children.append(_Process(self._fork(main), ours, worker.isolated))
+        self._children.append(_Process(self._fork(main), ours, worker.isolated, deadlines))
         theirs.close()
 
     def _fork(self, main: Callable[[], int]) -> int:
@@ -197,7 +215,7 @@ class Supervisor:
     def _note_exit(self, child: _Process, code: int) -> None:
         if self.monitor:
             self.monitor.note_exit(child.pid)
-        if child.pid in self._awaited:
+        if self._stop_request.received and child.pid in self._awaited:
             self._exit_code = self._exit_code or (code if code >= 0 else 128 - code)
         orderly = child.report.retiring and code in (0, TIMEOUT_EXIT_CODE)
         if orderly or self._refusal:
@@ -212,12 +230,11 @@ class Supervisor:
     def _deal_with_silence(self) -> None:
         now = time.monotonic()
         was_frozen, self._awake_at = now - self._awake_at > LONGEST_SILENCE / 2, now
-        longest = max(handler.timeout for group in self.worker.groups for handler in group.handlers)
         for child in self._children:
             if was_frozen or not child.report.started:
                 child.heard_at = now
-            elif now - child.heard_at > longest + 2 * LONGEST_SILENCE:
-                os.kill(child.pid, signal.SIGKILL)
             elif now - child.heard_at > LONGEST_SILENCE and child in self._serving():
                 logger.warning("Worker process %d does not answer, so it is replaced.", child.pid)
                 child.retire()
+            elif child.is_past_saving(now):
+                os.kill(child.pid, signal.SIGKILL)

@@ -131,14 +131,16 @@ def _record(consumer: Consumer, call: Call, failure: Failure) -> None:
     """Never as a dead letter: `on_dead` is user code, and this process is no place for more."""
     (delivery,), handler = call.run, call.handler
     wait = handler.wait_after(delivery.attempt) if delivery.attempt < handler.max_attempts else 0
-    outcome = retrying(delivery, failure, wait, crashes=1)
+    outcome = retrying(call.run, failure, wait, crashes=1)
     source = consumer.claims if delivery.row else consumer.intake
     with (
         closing(ConnectionPool()) as pool,
         suppress(*DATABASE_ERRORS),
         pool.borrow(consumer.alias),
     ):
-        Completer(Caller(consumer.alias), consumer.name).complete(outcome, source)
+        Completer(Caller(consumer.alias), consumer.name).complete(
+            consumer.gate.review(outcome), source
+        )
 
 
 def _release(consumer: Consumer, call: Call, started: bool) -> None:

@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
+from itertools import product
 
 from streams_app.consumer import event_loop
 from streams_app.consumer.consumer import Consumer, Host
@@ -31,12 +32,19 @@ TICK, BURST_TICK = 0.25, 0.02
 
 class Worker:
     def __init__(
-        self, options: WorkerOptions, tick: Callable[[float], object], *, replaceable: bool = False
+        self,
+        options: WorkerOptions,
+        tick: Callable[[float], object],
+        deadlines: MutableSequence[float] | None = None,
     ) -> None:
-        """`tick` lets up to that many seconds pass, and may set `stopping`."""
+        """`tick` lets up to that many seconds pass, and may set `stopping`.
+
+        `deadlines` is memory shared with a supervisor, if there is one to replace this worker.
+        """
         self.options = options
         self.tick = tick
-        self.replaceable = replaceable
+        self.replaceable = deadlines is not None
+        self._deadlines = [0.0] * options.consumers if deadlines is None else deadlines
         self.stopping, self.suspects_due = threading.Event(), threading.Event()
         self.started = False
         self.consumers: list[Consumer] = []
@@ -140,12 +148,14 @@ class Worker:
             suspects_due=self.suspects_due,
             instructions=instructions,
             borrow_connections=self._handler_pool.borrow,
+            deadlines=self._deadlines,
             burst=options.burst,
             isolated=options.isolated,
         )
         threads = range(1, 2 if options.isolated else options.threads + 1)
         names = [naming.consumer_name(name, thread) for thread in threads]
-        self.consumers[:] = [Consumer(group, n, host) for group in options.groups for n in names]
+        pairs = enumerate(product(options.groups, names))
+        self.consumers[:] = [Consumer(group, own, host, number) for number, (group, own) in pairs]
         within = event_loop.shared.used_by_this_thread
         if options.isolated:
             self._tasks = [Task(f"Worker {name}", self._run_suspects, self.stopping, within=within)]

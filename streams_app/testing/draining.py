@@ -1,5 +1,6 @@
 """Stand in for Redis and the passing of time. Everything else is the worker's own code."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,7 +22,7 @@ from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.gate import Gate
 from streams_app.consumer.loop import Loop
 from streams_app.consumer.outcome import Kind
-from streams_app.consumer.pacing import MOST_PER_ROUND
+from streams_app.consumer.parking import NEVER
 from streams_app.consumer.report import SIGNALS
 from streams_app.consumer.source import Source
 from streams_app.consumer.user_code import Call, Caller, OwnWrites
@@ -29,7 +30,8 @@ from streams_app.core import clock
 from streams_app.core.declarations import MAX_BATCH, Group, registry
 from streams_app.core.entries import Entry, position_at, to_entry_id
 from streams_app.core.hashing import UNPARTITIONED
-from streams_app.db.clock import database_now
+from streams_app.db import catalog
+from streams_app.db.clock import DatabaseNow, database_now
 from streams_app.event import Event
 from streams_app.models import FailedEvent, OutboxEvent
 from streams_app.outbox import ready
@@ -37,6 +39,9 @@ from streams_app.stream import Stream
 from streams_app.testing.assertions import usable_aliases
 
 MOST_ROUNDS = 1000
+"""With no time passing."""
+MOST_PROBES = 300
+"""A long `skip` past a service that stays down should not take long."""
 _sequence = count(1)
 
 
@@ -80,14 +85,30 @@ class _TestCaller(Caller):
             super().call(call, function, writes)
 
 
+class _NothingPending:
+    def still_pending(self, partition: int, ids: Sequence[str]) -> set[str]:
+        return set()
+
+    def has_pending_key(self, key: bytes) -> bool:
+        return False
+
+
 class _Drain:
     def __init__(self, *, twice: bool, retries: bool) -> None:
         self.copies = 2 if twice else 1
         self.retries = retries
         self.aliases = usable_aliases()
+        self.groups = [g for g in registry.groups() if g.options.using in self.aliases]
+        self._loops: dict[Group, Loop] = {}
+        self._claims = {group: Claims(group, "test", _NothingPending()) for group in self.groups}
+        self._probes_left = MOST_PROBES
 
     def _loop(self, group: Group) -> Loop:
-        return Loop(group, "test", Gate(threading.Event()), _TestCaller(group.options.using))
+        if group not in self._loops:
+            gate = Gate(group, threading.Event())
+            gate.wake(lambda handler: True)
+            self._loops[group] = Loop(group, "test", gate, _TestCaller(group.options.using))
+        return self._loops[group]
 
     def deliver(self, stream: str, contents: Sequence[list[bytes]]) -> None:
         now = position_at(clock.now())
@@ -117,27 +138,28 @@ class _Drain:
         return sent
 
     def _waiting(self, alias: str) -> Any:
-        return key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING).exclude(due_at=None)
+        rows = key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING)
+        return rows.filter(due_at__lt=NEVER)
 
-    def _retry(self) -> bool:
-        ran = False
-        for group in registry.groups():
-            if group.options.using in self.aliases:
-                if self.retries:
-                    own = self._waiting(group.options.using).filter(
-                        stream=group.stream.name, group=group.name
-                    )
-                    own.update(due_at=0)
-                claims = Claims(group, "test", lambda partition, ids: set())
-                claims.size.count = MOST_PER_ROUND
-                ran |= self._loop(group).run_round(claims) or claims.next_due <= 0
-        return ran
+    def _run_key_queues(self) -> tuple[bool, float]:
+        """Return whether anything ran, and the seconds until a gate next lets an event through."""
+        ran, wait = False, math.inf
+        for group in self.groups:
+            loop, claims = self._loop(group), self._claims[group]
+            next_probe, next_start = loop.gate.wake(lambda handler: False)
+            wait = min(wait, next_start, next_probe if self._probes_left > 0 else math.inf)
+            if self.retries:
+                own = self._waiting(group.options.using).filter(stream=group.stream.name)
+                own.filter(group=group.name, waits_for=None).update(due_at=0)
+            ran |= loop.run_round(claims) or claims.next_due <= 0
+            self._probes_left -= next_probe < math.inf
+        return ran, wait
 
     def _scheduled(self, alias: str) -> Any:
         return OutboxEvent.objects.using(alias).filter(state=OutboxEvent.State.SCHEDULED)
 
-    def _until_next_due(self) -> int | None:
-        waits = []
+    def _until_next_due(self, at_gate: float) -> int | None:
+        waits = [max(round(at_gate * clock.SECOND), 1)] if at_gate < math.inf else []
         for alias in self.aliases:
             times = [self._scheduled(alias).aggregate(first=Min("position"))["first"]]
             retry = self._waiting(alias).aggregate(first=Min("due_at"))["first"]
@@ -146,19 +168,32 @@ class _Drain:
         return min(waits, default=None)
 
     def _let_pass(self, microseconds: int) -> None:
+        def earlier(*columns: str) -> dict[str, Any]:
+            return {name: Cast(F(name), BigIntegerField()) - microseconds for name in columns}
+
         for alias in self.aliases:
-            self._scheduled(alias).update(position=F("position") - microseconds)
-            self._waiting(alias).update(due_at=Cast(F("due_at"), BigIntegerField()) - microseconds)
+            self._scheduled(alias).update(**earlier("position"))
+            self._waiting(alias).filter(due_at__gt=DatabaseNow()).update(**earlier("due_at"))
+            waiting = key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING)
+            waiting.update(**earlier("created_at", "updated_at"))
+        catalog.handler_states().update(**earlier("started_at", "opened_at", "next_probe_at"))
 
     def run(self, skip: int) -> None:
-        for _ in range(MOST_ROUNDS):
-            if self._send() or self._retry():
+        if self.retries:
+            catalog.handler_states().exclude(opened_at=None).update(next_probe_at=DatabaseNow())
+        rounds = 0
+        while (rounds := rounds + 1) <= MOST_ROUNDS:
+            sent = self._send()
+            ran, at_gate = (False, math.inf) if sent else self._run_key_queues()
+            if sent or ran:
                 continue
-            wait = self._until_next_due()
-            if wait is None or not skip:
+            if not skip:
                 return
-            self._let_pass(min(wait, skip))
-            skip -= min(wait, skip)
+            passing = min(self._until_next_due(at_gate) or skip, skip)
+            self._let_pass(passing)
+            skip -= passing
+            if passing >= clock.SECOND // 100 or at_gate < math.inf:
+                rounds = 0
         raise AssertionError(
             f"Handlers still publish or retry after {MOST_ROUNDS:,} rounds. Is there a loop?"
         )
@@ -167,7 +202,7 @@ class _Drain:
 def drain(*, skip: float | timedelta = 0, twice: bool = False, retries: bool = True) -> Drained:
     """Handle all that was published, and all that the handlers publish in turn.
 
-    `skip` lets that much time pass for delayed events. `twice` delivers every event two times.
+    `skip` lets that much time pass for whatever waits. `twice` delivers every event two times.
     With `retries`, a failed event is tried again at once, until it succeeds or is a dead letter.
     """
     with _recording() as drained:

@@ -4,9 +4,10 @@ import argparse
 import sys
 from functools import partial
 
+from tests.chaos.outage import run_outage
 from tests.chaos.run import run
 
-SHORT = {"events": 20_000, "fault_count": 30}
+SHORT = {"events": 20_000, "fault_count": 32}
 SABOTAGED = {"events": 6000, "fault_count": 0}
 LOSSES = ["SIGSTOP a worker", "flush Redis", "make handlers fail", "flush Redis", "roll Redis back"]
 # Each run's options, and the violation that it must show.
@@ -14,6 +15,7 @@ RUNS = {
     "single": ({"events": 100_000, "fault_count": 100}, None),
     "sentinel": ({**SHORT, "topology": "sentinel"}, None),
     "cluster": ({**SHORT, "topology": "cluster"}, None),
+    "outage": ({"events": 1000, "keys": 50, "outage": 45}, None),
     "no-dedup": ({**SABOTAGED, "only": LOSSES, "sabotage": "dedup"}, "doubled"),
     "no-ordering": ({**SABOTAGED, "only": LOSSES, "sabotage": "ordering"}, "out of order"),
     "no-recovery": ({**SABOTAGED, "only": LOSSES, "sabotage": "recovery"}, "lost"),
@@ -31,7 +33,8 @@ def main():
     for name in arguments.runs or RUNS:
         options, expected = RUNS[name]
         print(f"== {name}, seed {arguments.seed}", flush=True)
-        result = run(**options, seed=arguments.seed, say=partial(print, flush=True))
+        start = run_outage if name == "outage" else partial(run, seed=arguments.seed)
+        result = start(**options, say=partial(print, flush=True))
         good = result.violations[expected] > 0 if expected else result.clean
         passed &= good
         counts = ", ".join(f"{count:,} {kind}" for kind, count in result.violations.items())

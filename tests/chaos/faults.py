@@ -145,6 +145,13 @@ def fail_handlers(system, rng):
     system.failing.unlink()
 
 
+def take_service_down(system, rng):
+    """For longer than all of an event's attempts would last."""
+    system.outage.touch()
+    system.run_for(rng.uniform(5, 6))
+    system.outage.unlink()
+
+
 FAULTS = {
     **{f"SIGKILL a {role}": _kill(role) for role in ("worker", "relay", "producer")},
     **{f"SIGSTOP a {role}": _freeze(role) for role in ("worker", "relay", "producer")},
@@ -157,6 +164,7 @@ FAULTS = {
     "cut all connections": cut_connections,
     "restart PostgreSQL": restart_postgres,
     "make handlers fail": fail_handlers,
+    "take a service down": take_service_down,
 }
 
 

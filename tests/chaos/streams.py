@@ -13,6 +13,8 @@ OPTIONS = {"backoff": (0.05, 0.3), "timeout": 15}
 
 def effect(event, group):
     data = event.data
+    if os.path.exists(settings.CHAOS_OUTAGE):
+        raise ConnectionError("the service is down")
     if data["poison"]:
         raise Reject("poison")
     if event.attempt <= data["fails"]:

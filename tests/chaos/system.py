@@ -21,7 +21,7 @@ class System:
     def __init__(self, postgres, topology, folder, *, seed, partitions, sabotage):
         self.postgres, self.topology, self.folder, self.seed = postgres, topology, folder, seed
         self.keys = ["ledger"] if partitions == 1 else [f"ledger:{n}" for n in range(partitions)]
-        self.failing = folder / "failing"
+        self.failing, self.outage = folder / "failing", folder / "outage"
         settings = {
             "DATABASES": {"default": postgres.create("chaos")},
             "STREAMS": {
@@ -32,6 +32,7 @@ class System:
             },
             "CHAOS_PARTITIONS": partitions,
             "CHAOS_FAILING": str(self.failing),
+            "CHAOS_OUTAGE": str(self.outage),
             "CHAOS_SABOTAGE": sabotage,
         }
         variables = {

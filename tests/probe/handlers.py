@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import re
+import tempfile
 import time
 
 from django.db import connection
@@ -11,11 +12,12 @@ from django.db import connection
 from tests.probe.models import Effect, Owner
 
 _hoard = []
+_folder = tempfile.TemporaryDirectory(dir=os.environ.get("TEST_FOLDER"))
 
 
 def _effect(event, group, n=None):
     n = event.data.get("n") if n is None else n
-    Effect.objects.create(group=group, key=event.key, n=n, pid=os.getpid())
+    Effect.objects.create(group=group, type=_folder.name, key=event.key, n=n, pid=os.getpid())
 
 
 def take_20_ms(event, group, using):

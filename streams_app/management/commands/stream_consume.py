@@ -72,8 +72,8 @@ class Command(ProcessCommand):
                 reload=options["reload"],
                 read_metrics=server.metrics.read if server and server.metrics else None,
             )
-            supervisor = Supervisor(worker, child, options["processes"], server)
-            code = supervisor.run(stop)
+            supervisor = Supervisor(worker, child, options["processes"], server, stop)
+            code = supervisor.run()
         if supervisor.code_changed and not stop.received:
             command = list(map(str, autoreload.get_child_arguments()))
             forking.flush_output()

@@ -2,6 +2,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
+from streams_app.consumer.overtaking import overtaken
 from streams_app.core.declarations import matches
 from streams_app.core.text import mask, printable, shorten, suggest
 from streams_app.db import catalog
@@ -45,6 +46,11 @@ class Command(StreamsCommand):
         add("--database", help="Default: every database.")
         add("--all", action="store_true", help="Act on all that match, without naming IDs.")
         add("--dry-run", action="store_true", help="Say what would happen.")
+        add(
+            "--out-of-order",
+            action="store_true",
+            help="With `replay`: also those that later events of their key have overtaken.",
+        )
         add("--by-cause", action="store_true", help="With `list`: one line for each cause.")
         add("--limit", type=arguments.whole_number(1), default=50, help="With `list`. Default: 50.")
         add("--unmasked", action="store_true", help="With `show` or `export`: hide nothing.")
@@ -135,6 +141,7 @@ class Command(StreamsCommand):
     def _record(self, row: DeadLetter) -> dict[str, Any]:
         names = "id stream group type key business_id event_id entry_id attempts cause error"
         record = {name: getattr(row, name) for name in names.split()}
+        record |= {"snoozes": row.snoozes or 0, "holds_key": row.line is not None}
         record |= {"database": row._state.db, "time": row.updated_at.isoformat()}
         record["data"] = self._reveal(payloads.content(row.stream, row.entry()))
         record["previous"] = self._reveal(payloads.previous(row.stream, row.entry()))
@@ -166,16 +173,22 @@ class Command(StreamsCommand):
             self.stdout.write(traceback + "\n")
 
     def _change(self, action: str, selections: list[Rows]) -> None:
-        total = 0
+        total = refused = 0
+        anyway = bool(self.options["out_of_order"])
         for rows in selections:
-            if action == "replay" and (late := dead_letters.overtaken(rows).count()):
-                self.stderr.write(
-                    f"For {late:,} of these, later events of the same key were already applied."
-                )
+            late = overtaken(rows).count() if action == "replay" and not anyway else 0
+            count, refused = rows.count() - late, refused + late
             if self.options["dry_run"]:
-                total += rows.count()
+                total += count
+            elif action == "replay":
+                progress = self.progress(count)
+                total += dead_letters.replay(rows, self.actor, progress, out_of_order=anyway)
             else:
-                change = dead_letters.replay if action == "replay" else dead_letters.discard
-                total += change(rows, self.actor, self.progress(rows.count()))
+                total += dead_letters.discard(rows, self.actor, self.progress(count))
         verb = f"Would {action}" if self.options["dry_run"] else f"{action.capitalize()}ed"
         self.stdout.write(f"{verb} {total:,} dead letter{'' if total == 1 else 's'}.")
+        if refused:
+            self.stderr.write(
+                f"Left {refused:,}, because later events of the same key were already applied. "
+                "Pass --out-of-order to replay them all the same, or discard them."
+            )

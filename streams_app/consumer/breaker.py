@@ -1,0 +1,127 @@
+"""Stop calling a handler that fails on every key, and probe until it works again.
+
+Ten failures in a row may be an outage, or only a run of bad events. So probes begin with the
+newest events, which lie behind such a run, and a success lets its neighbours run first.
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.failure import Failure
+from streams_app.consumer.parking import Parking, Reason
+from streams_app.core.declarations import Group, Handler
+from streams_app.core.hashing import hash64
+from streams_app.db import catalog
+from streams_app.db.aliases import home_alias
+from streams_app.db.clock import DatabaseNow
+from streams_app.db.transactions import guarded_transaction
+from streams_app.errors import Retry
+from streams_app.models import FailedEvent, HandlerState
+
+logger = logging.getLogger("streams_app")
+
+Wait = FailedEvent.Wait
+FAILURES_TO_OPEN = 10
+FIRST_WAIT, LONGEST_WAIT = 1.0, 30.0
+REOPENS_WITHIN = 5.0
+
+
+class Breaker:
+    """One consumer's view. Only a failure, or news of one, makes it ask the database."""
+
+    def __init__(self, group: Group, handler: Handler) -> None:
+        self.group = group
+        self.handler = handler
+        self.parking = Parking(group, handler, Reason.BREAKER)
+        self.probed = Parking(group, handler, Reason.PROBED)
+        self.is_open = False
+        self.has_failures = False
+        self._state = catalog.handler_state(group, handler)
+        self._name = f"The breaker of {handler.name} in {group}"
+
+    def _see(self, state: HandlerState) -> None:
+        self.is_open = state.opened_at is not None
+        self.has_failures = self.is_open or bool(state.failed_keys)
+
+    @contextmanager
+    def _changing(self) -> Iterator[HandlerState]:
+        with guarded_transaction(home_alias()):
+            yield (state := catalog.read_handler_state(self.group, self.handler, lock=True))
+            state.save()
+        self._see(state)
+
+    def refresh(self) -> float:
+        """Make a parked event due if it is time to probe. Return the seconds until it is."""
+        was_open, state = self.is_open, catalog.read_handler_state(self.group, self.handler)
+        self._see(state)
+        if not self.is_open:
+            if was_open:  # We may have parked some after whoever closed it released them.
+                self._release(None, None)
+            return math.inf
+        if (wait := (state.next_probe_at - state.now).total_seconds()) > 0:
+            return wait
+        if not (ids := self.parking.first_ids(1, newest=True)):
+            self.probed.change_all(due_at=self.parking.due_at)
+            ids = self.parking.first_ids(1, newest=True)
+        self.parking.change(ids, due_at=0, waits_for=Wait.PROBE)
+        return FIRST_WAIT
+
+    def take_probe(self, delivery: Delivery) -> bool:
+        """Only one worker gets each probe. If it dies, another may try after the longest wait."""
+        if delivery.row is not None and delivery.row.waits_for != Wait.PROBE:
+            return False
+        with self._changing() as state:
+            if taken := state.opened_at is not None and state.next_probe_at <= state.now:
+                state.probe_in(LONGEST_WAIT)
+        return taken
+
+    def give_probe_back(self, wait: float = 0) -> None:
+        """It showed nothing about the service."""
+        self._state.exclude(opened_at=None).update(next_probe_at=DatabaseNow(wait))
+
+    def note_failure(self, delivery: Delivery, failure: Failure, *, probe: bool) -> None:
+        asks_to_wait = isinstance(failure.error, Retry)
+        if delivery.row and delivery.row.waits_for == Wait.TRIAL and not asks_to_wait:
+            return
+        with self._changing() as state:
+            was_open = state.opened_at is not None
+            if not was_open:
+                state.failed_keys = list({*state.failed_keys, _key_of(delivery)})
+            if opens := not was_open and len(state.failed_keys) >= FAILURES_TO_OPEN:
+                state.reopened = (state.now - state.next_probe_at).total_seconds() < REOPENS_WITHIN
+                state.opened_at, state.probes, state.error = state.now, 0, failure.summary
+                state.handler = self.handler.name[:255]
+            if opens or (was_open and probe):
+                state.probes += was_open
+                asked = getattr(failure.error, "after", None) if asks_to_wait else None
+                wait = min(max(FIRST_WAIT * 2 ** min(state.probes, 10), asked or 0), LONGEST_WAIT)
+                state.probe_in(wait)
+                event = "opens" if opens else "stays open"
+        if opens or (was_open and probe):
+            text = "%s %s, and probes again in %.0f s: %s"
+            logger.warning(text, self._name, event, wait, failure.summary)
+
+    def note_success(self, delivery: Delivery) -> None:
+        with self._changing() as state:
+            was_open = state.opened_at is not None
+            false_alarm = state.reopened or not state.probes
+            state.failed_keys, state.opened_at = [], None
+            if was_open:
+                state.probe_in(0)
+        if was_open or self.parking.first_ids(1):
+            # The service keeps turning out to be up, so let each of these show what it is.
+            trial = Wait.TRIAL if was_open and false_alarm else None
+            self._release(delivery.row.id if delivery.row else None, trial)
+        if was_open:
+            logger.info("%s closes", self._name)
+
+    def _release(self, near: int | None, waits_for: str | None) -> None:
+        for parking in (self.parking, self.probed):
+            parking.release_nearest_first(near, waits_for)
+
+
+def _key_of(delivery: Delivery) -> int:
+    return hash64(delivery.key.hex())

@@ -1,0 +1,32 @@
+"""Whether a dead letter that let go of its key would now be replayed out of order."""
+
+from typing import Any
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
+
+from streams_app.core.declarations import registry
+from streams_app.models import FailedEvent, ProcessedEvent
+
+
+def was_overtaken(alias: str) -> Q:
+    """The group has applied a later event of its key since it died."""
+    # What was applied since may also be an earlier dead letter, replayed in its turn.
+    earlier = FailedEvent.objects.using(alias).filter(
+        key_hash=OuterRef("key_hash"),
+        event_id=OuterRef("event_id"),
+        home_line=OuterRef(OuterRef("home_line")),
+        id__lt=OuterRef(OuterRef("id")),
+    )
+    later = ProcessedEvent.objects.using(alias).filter(
+        ~Exists(earlier),
+        key_hash=OuterRef("key_hash"),
+        stream=OuterRef("stream"),
+        group=OuterRef("group"),
+        processed_at__gt=OuterRef("first_dead_at"),
+    )
+    unordered = [g for g in registry.groups() if not g.options.ordered]
+    return Q(Exists(later), *(~Q(stream=g.stream.name, group=g.name) for g in unordered))
+
+
+def overtaken(dead_letters: "QuerySet[Any]") -> "QuerySet[Any]":
+    return dead_letters.filter(was_overtaken(dead_letters.db), line=None)
