@@ -25,6 +25,11 @@ groups:
         expr: max by (stream, group) (streams_dead_letters) > 0
         annotations:
           summary: There are dead letters in {{ $labels.stream }}/{{ $labels.group }}.
+      - alert: StreamsBreakerOpen
+        expr: max by (stream, group) (streams_breakers_open) > 0
+        for: 2m
+        annotations:
+          summary: A handler of {{ $labels.stream }}/{{ $labels.group }} fails on every key. Its events wait.
       - alert: StreamsRedisLostData
         expr: sum by (stream) (increase(streams_losses_total[15m])) > 0
         annotations:
