@@ -59,7 +59,7 @@ def test_an_outage_longer_than_all_attempts_makes_no_dead_letter(streams, handle
         streams.drain(retries=False)
         assert is_open()
         service.calls.clear()
-        streams.drain(retries=False, skip=240)
+        streams.drain(retries=False, skip=215)
         probes = [n for (n,) in service.calls]
         # After 1, 3, 7, 15 and 31 seconds, and then every 30.
         assert len(probes) == len({n % 50 for n in probes}) == 11
@@ -105,6 +105,50 @@ def test_good_events_behind_thousands_of_bad_ones_wait_under_a_minute(streams):
     publish_numbers(service.stream, range(2103), keys=2103)
     streams.drain(retries=False, skip=59)
     assert sorted(applied()) == list(range(2000, 2100))
+
+
+def test_good_events_between_two_runs_of_bad_ones_are_found(streams):
+    service = Service()
+    service.is_down, service.bad = False, {*range(100), *range(130, 200)}
+    publish_numbers(service.stream, range(200), keys=200)
+    streams.drain(retries=False, skip=180)
+    assert sorted(applied()) == list(range(100, 130))
+
+
+@pytest.mark.parametrize("max_attempts", [2, 15])
+def test_batches_that_ask_for_a_retry_open_it(streams, max_attempts):
+    @Stream("s").handler("t", group="g", batch=50, max_attempts=max_attempts)
+    def send(events):
+        raise Retry(after=5)
+
+    publish_numbers(Stream("s"), range(100), keys=100)
+    streams.drain(retries=False, skip=240)
+    assert (is_open(), DeadLetter.objects.count()) == (True, 0)
+
+
+def test_in_an_unordered_group_the_events_of_one_key_open_it(streams):
+    Stream("s").group("g", ordered=False)
+    publish_numbers(Service(max_attempts=3).stream, range(30), keys=1)
+    assert (streams.drain().dead, is_open()) == ([], True)
+
+
+def test_a_service_that_comes_and_goes_does_not_get_the_whole_backlog(streams):
+    stream, successes, calls = Stream("s"), [], []
+
+    @stream.handler("t", group="g")
+    def call(event):
+        calls.append(event)
+        if not successes:
+            raise ConnectionError
+        successes.pop()
+
+    publish_numbers(stream, range(100), keys=100)
+    streams.drain(retries=False, skip=10)
+    for _ in range(4):
+        successes[:], calls[:] = [1], []
+        streams.drain(retries=False, skip=60)
+        assert not successes
+        assert len(calls) < 20
 
 
 def test_events_that_fail_while_others_succeed_use_up_their_attempts(streams):

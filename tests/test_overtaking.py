@@ -3,7 +3,7 @@
 import pytest
 
 from streams_app import Reject, Stream
-from streams_app.models import DeadLetter, FailedEvent, OperatorAction
+from streams_app.models import DeadLetter, FailedEvent, OperatorAction, ProcessedEvent
 from tests.world import publish_numbers, several_writers
 from tools.processes import wait_for
 
@@ -69,6 +69,26 @@ def test_an_earlier_replay_overtakes_nothing_but_a_later_one_does(world, rejecte
     assert "Replayed 1 " in world.command("stream_dlq", "replay", second.id)
     world.burst()
     assert world.effects(key="k1") == [1, 3]
+
+
+def test_a_conflict_that_was_applied_anyway_overtakes(world):
+    stream, fix = world.declare(), world.latch()
+    for n, (name, extra) in enumerate(
+        [("x", {}), ("y", {"broken_until": str(fix.path)}), ("x", {})]
+    ):
+        stream.publish("t", {"n": n, **extra}, key="k", business_id=name)
+    world.burst()
+    fix.open()
+    for name in "xy":
+        world.command("stream_dlq", "replay", DeadLetter.objects.get(business_id=name).id)
+        world.burst()
+    assert (world.effects(), DeadLetter.objects.count()) == ([0, 2], 1)
+
+
+def test_a_dead_letter_older_than_the_records_counts_as_overtaken(world, rejected):
+    DeadLetter.objects.filter(key="k0").update(first_dead_at=0)
+    ProcessedEvent.objects.all().delete()
+    assert "Left 2," in world.command("stream_dlq", "replay", "--all")
 
 
 @several_writers

@@ -10,6 +10,7 @@ from django.db import connection
 from django.db.models import F
 
 from streams_app import Retry, Snooze, Stream
+from streams_app.consumer import pacing
 from streams_app.core.declarations import RateLimit
 from streams_app.models import DeadLetter, FailedEvent, HandlerState, ProcessedEvent
 from tests.probe.models import Effect, Item, Owner
@@ -132,6 +133,36 @@ def test_a_rate_counts_retries_spares_duplicates_and_holds_no_other_handlers_key
     assert not FailedEvent.objects.exists()
 
 
+def test_a_batch_is_halved_under_a_rate_until_a_bad_event_and_a_conflict_stand_alone(streams):
+    stream, applied = Stream("s"), []
+
+    @stream.handler("t", group="g", batch=10, rate="1/s", max_attempts=2, backoff=[1])
+    def send(events):
+        numbers = [event.data["n"] for event in events]
+        if 7 in numbers:
+            raise ValueError
+        applied.extend(numbers)
+
+    stream.publish("t", {"n": -1}, business_id="3")
+    streams.drain()
+    for n in range(10):
+        stream.publish("t", {"n": n}, business_id=str(n))
+    dead = streams.drain(retries=False, skip=30).dead
+    assert sorted(outcome.event.data["n"] for outcome in dead) == [3, 7]
+    assert sorted(applied) == [-1, 0, 1, 2, 4, 5, 6, 8, 9]
+
+
+def test_a_burst_leaves_what_it_has_snoozed_for_the_next(world):
+    @Stream("s").handler("t", group="g")
+    def not_yet(event):
+        raise Snooze(after=0)
+
+    publish_numbers(Stream("s"), range(3), keys=3)
+    for snoozes in (1, 2):
+        world.burst()
+        assert list(FailedEvent.objects.values_list("snoozes", flat=True)) == [snoozes] * 3
+
+
 def test_a_rate_allows_no_burst_after_a_restart_or_a_flush(world):
     publish_numbers(world.declare(rate="1/h"), range(5), keys=5)
     for _ in range(2):
@@ -203,6 +234,17 @@ def test_a_repeat_is_never_taken_for_the_last_of_a_burst(streams, business_ids):
         stream.publish("t", {}, business_id=business_id, key="k")
     streams.drain(skip=20)
     assert ([event.business_id for event in seen], FailedEvent.objects.count()) == (["b"], 0)
+
+
+def test_debounce_collapses_an_old_backlog_however_little_a_round_takes(world, monkeypatch):
+    monkeypatch.setattr(pacing, "ROUND_TARGET", 0)
+    seen = recorder(Stream("s"), debounce=3600)
+    publish_numbers(Stream("s"), range(12), keys=1)
+    world.burst()
+    FailedEvent.objects.update(created_at=0, updated_at=0)
+    FailedEvent.objects.exclude(due_at=None).update(due_at=0)
+    world.burst()
+    assert [event.data["n"] for event in seen] == [11]
 
 
 def test_debounce_merges_previous_values(streams):

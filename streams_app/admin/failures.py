@@ -72,7 +72,8 @@ class FailureAdmin(tables.TableAdmin):
 def _order_warning(rows: Rows) -> str:
     count = overtaken(rows).count()
     text = _(
-        "Later events of the same key have already been applied (for %(count)s of these). "
+        "Later events of the same key have already been applied, or it is too long ago to tell "
+        "(for %(count)s of these). "
         "They are replayed only if you confirm that this may happen out of order."
     )
     return text % {"count": f"{count:,}"} if count else ""

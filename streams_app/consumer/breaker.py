@@ -1,7 +1,8 @@
 """Stop calling a handler that fails on every key, and probe until it works again.
 
 Ten failures in a row may be an outage, or only a run of bad events. So probes begin with the
-newest events, which lie behind such a run, and a success lets its neighbours run first.
+newest event, which lies behind such a run, and then sample the rest. A success lets its
+neighbours run first.
 """
 
 import logging
@@ -9,11 +10,10 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.failure import Failure
 from streams_app.consumer.parking import Parking, Reason
 from streams_app.core.declarations import Group, Handler
-from streams_app.core.hashing import hash64
 from streams_app.db import catalog
 from streams_app.db.aliases import home_alias
 from streams_app.db.clock import DatabaseNow
@@ -26,7 +26,8 @@ logger = logging.getLogger("streams_app")
 Wait = FailedEvent.Wait
 FAILURES_TO_OPEN = 10
 FIRST_WAIT, LONGEST_WAIT = 1.0, 30.0
-REOPENS_WITHIN = 5.0
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+"""The fractions of its multiples spread evenly, however many are taken."""
 
 
 class Breaker:
@@ -63,11 +64,20 @@ class Breaker:
             return math.inf
         if (wait := (state.next_probe_at - state.now).total_seconds()) > 0:
             return wait
-        if not (ids := self.parking.first_ids(1, newest=True)):
+        if not self.parking.first_ids(1):
             self.probed.change_all(due_at=self.parking.due_at)
-            ids = self.parking.first_ids(1, newest=True)
-        self.parking.change(ids, due_at=0, waits_for=Wait.PROBE)
+        self.parking.change(self._next_probe(state.probes), due_at=0, waits_for=Wait.PROBE)
         return FIRST_WAIT
+
+    def _next_probe(self, probes: int) -> list[int]:
+        """Step ever further back from the newest, and then all over. Newcomers get every other."""
+        oldest, newest = self.parking.first_ids(1), self.parking.first_ids(1, newest=True)
+        is_newcomer = newest > self.probed.first_ids(1, newest=True)
+        if not oldest or not newest or (is_newcomer and probes % 2 == 0):
+            return newest
+        span, step = newest[0] - oldest[0], 4 ** min(probes, 32) - 1
+        back = step if step <= span else round(span * (probes * _GOLDEN_RATIO % 1))
+        return self.parking.newest_up_to(newest[0] - back)
 
     def take_probe(self, delivery: Delivery) -> bool:
         """Only one worker gets each probe. If it dies, another may try after the longest wait."""
@@ -82,16 +92,15 @@ class Breaker:
         """It showed nothing about the service."""
         self._state.exclude(opened_at=None).update(next_probe_at=DatabaseNow(wait))
 
-    def note_failure(self, delivery: Delivery, failure: Failure, *, probe: bool) -> None:
-        asks_to_wait = isinstance(failure.error, Retry)
-        if delivery.row and delivery.row.waits_for == Wait.TRIAL and not asks_to_wait:
+    def note_failure(self, run: Run, failure: Failure, *, probe: bool) -> None:
+        row, asks_to_wait = run[0].row, isinstance(failure.error, Retry)
+        if row and row.waits_for == Wait.TRIAL and not asks_to_wait:
             return
         with self._changing() as state:
             was_open = state.opened_at is not None
             if not was_open:
-                state.failed_keys = list({*state.failed_keys, _key_of(delivery)})
+                state.failed_keys += self._newly_failed(run, state.failed_keys)
             if opens := not was_open and len(state.failed_keys) >= FAILURES_TO_OPEN:
-                state.reopened = (state.now - state.next_probe_at).total_seconds() < REOPENS_WITHIN
                 state.opened_at, state.probes, state.error = state.now, 0, failure.summary
                 state.handler = self.handler.name[:255]
             if opens or (was_open and probe):
@@ -104,16 +113,18 @@ class Breaker:
             text = "%s %s, and probes again in %.0f s: %s"
             logger.warning(text, self._name, event, wait, failure.summary)
 
+    def _newly_failed(self, run: Run, counted: list[int]) -> list[int]:
+        """A batch's call is one failure. Before its events would die, each of its keys counts."""
+        keys = list({delivery.queue for delivery in run}.difference(counted))
+        return keys[: FAILURES_TO_OPEN if run[0].attempt >= self.handler.max_attempts else 1]
+
     def note_success(self, delivery: Delivery) -> None:
         with self._changing() as state:
             was_open = state.opened_at is not None
-            false_alarm = state.reopened or not state.probes
             state.failed_keys, state.opened_at = [], None
-            if was_open:
-                state.probe_in(0)
         if was_open or self.parking.first_ids(1):
-            # The service keeps turning out to be up, so let each of these show what it is.
-            trial = Wait.TRIAL if was_open and false_alarm else None
+            # If the first probe succeeds, the service was up, so let each show what it is.
+            trial = Wait.TRIAL if was_open and not state.probes else None
             self._release(delivery.row.id if delivery.row else None, trial)
         if was_open:
             logger.info("%s closes", self._name)
@@ -121,7 +132,3 @@ class Breaker:
     def _release(self, near: int | None, waits_for: str | None) -> None:
         for parking in (self.parking, self.probed):
             parking.release_nearest_first(near, waits_for)
-
-
-def _key_of(delivery: Delivery) -> int:
-    return hash64(delivery.key.hex())

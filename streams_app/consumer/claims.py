@@ -18,7 +18,7 @@ from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
 from streams_app.consumer.held import Held
 from streams_app.consumer.outcome import Kind, Outcome
-from streams_app.consumer.pacing import RoundSize
+from streams_app.consumer.pacing import MOST_PER_ROUND, RoundSize
 from streams_app.consumer.source import Source
 from streams_app.core import chunks
 from streams_app.core.clock import SECOND
@@ -63,6 +63,8 @@ class Claims(Held, Source):
         self.next_due = 0.0
         """Seconds from the last look until the next row is due."""
         self.suspects_due = False
+        self.snoozed_before: int | None = None
+        """If set, rows that were snoozed since are left alone."""
         self._rows = key_queue.rows_on(self.alias)
         self._touched: set[int | None] = set()
         self._unreleased: list[Delivery] = []
@@ -94,8 +96,8 @@ class Claims(Held, Source):
         self.release_all()
 
     def _select_due(self, limit: int, suspect: bool | None = None) -> list[inbox.Due]:
-        group = self.group
-        return inbox.select_due(self.alias, group.stream.name, group.name, limit, suspect=suspect)
+        stream, group = self.group.stream.name, self.group.name
+        return inbox.select_due(self.alias, stream, group, limit, suspect, self.snoozed_before)
 
     def _take(self, candidates: list[inbox.Due], count: int) -> None:
         due = [row.id for row in candidates if row.wait <= 0]
@@ -121,7 +123,7 @@ class Claims(Held, Source):
         firsts: dict[int | None, int] = {}
         for queue in locked.values():
             if queue is not None and queue not in firsts and len(chosen) < count:
-                front = inbox.select_queue(self.alias, queue, count - len(chosen))
+                front = self._front(queue, count - len(chosen))
                 firsts[queue] = front[0].id
                 chosen += self._claimable(front) if front[0].id in locked else []
         with self._lock:
@@ -129,8 +131,17 @@ class Claims(Held, Source):
         # A replay makes all its rows due, and so does the expiry of a claim on several.
         if behind := [id_ for id_, queue in locked.items() if firsts.get(queue, id_) != id_]:
             self._rows.filter(id__in=behind).update(due_at=None)
-        limits = {"most_items": count, "most_bytes": BYTES_PER_CLAIM}
+        limits = {"most_items": count + MOST_PER_ROUND, "most_bytes": BYTES_PER_CLAIM}
         return [row.id for row in next(chunks.bounded(chosen, lambda r: r.size, **limits), [])]
+
+    def _front(self, queue: int, count: int) -> list[Queued]:
+        """A debounced burst is taken whole, since it makes only one call."""
+        front = inbox.select_queue(self.alias, queue, count)
+        handler = self.group.handler_for(last := front[-1].type)
+        if len(front) < count or not (handler and handler.debounce):
+            return front
+        rows = inbox.select_queue(self.alias, queue, count + MOST_PER_ROUND)
+        return [*rows[:count], *takewhile(lambda row: row.type == last, rows[count:])]
 
     def _claimable(self, front: list[Queued]) -> list[Queued]:
         """A due first row, and those behind it that wait for nothing else."""

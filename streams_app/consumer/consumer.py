@@ -18,6 +18,7 @@ from streams_app.consumer.gate import Gate
 from streams_app.consumer.intake import Intake
 from streams_app.consumer.loop import Loop
 from streams_app.consumer.user_code import Caller
+from streams_app.core import clock
 from streams_app.core.declarations import Group, Handler
 from streams_app.core.outages import LONGEST_WAIT
 from streams_app.core.polling import Polling
@@ -63,6 +64,8 @@ class Consumer:
         self.intake = Intake(group, self.reader, self._store, host.stopping)
         kind = SuspectClaims if host.isolated else Claims
         self.claims = kind(group, name, self.reader)
+        if host.burst:  # Snoozes have no limit, so running them again might never end.
+            self.claims.snoozed_before = clock.now()
         self._polling = Polling()
         self._group_exists = self._interrupted = self._waits_for_rate = False
         self._poll_at = self._queue_due_at = self._sweep_at = self._trust_expiry_at = 0.0

@@ -27,6 +27,8 @@ class Delivery:
     """An earlier holder vanished, perhaps killed by this very event."""
     holder = ""
     """Set on a copy of an entry that this other consumer has in flight."""
+    batch_limit = 0
+    """Set once its batch has been split."""
     on_dead_crashed = False
     _unused_event: Event | None = None
 
@@ -52,6 +54,7 @@ class Delivery:
     def from_row(cls, group: Group, row: FailedEvent) -> "Delivery":
         delivery = cls(group, row.entry())
         delivery.row, delivery.attempt = row, row.attempts
+        delivery.batch_limit = row.batch_limit or 0
         if row.edited_fields:
             # The producer repeating its original is a duplicate of the edit, not a conflict.
             original = cls(group, row.original_entry())

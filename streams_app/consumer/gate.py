@@ -83,7 +83,7 @@ class Gate:
             if breaker.has_failures:
                 breaker.note_success(first)
         elif failure and outcome.handler_failed and not isinstance(failure.error, Reject):
-            breaker.note_failure(first, failure, probe=probe)
+            breaker.note_failure(outcome.deliveries, failure, probe=probe)
             if breaker.is_open:
                 lot = breaker.probed if probe else breaker.parking
                 detail = f"waits for its handler's breaker, after {failure.summary}"

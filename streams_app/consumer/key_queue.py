@@ -102,6 +102,7 @@ def _new_row(delivery: Delivery, *, apply_anyway: bool = False) -> dict[str, Any
         "owner": printable(delivery.holder)[:120],
         "crashes": int(delivery.redelivered),
         "apply_anyway": apply_anyway,
+        "batch_limit": delivery.batch_limit,
     }
 
 
@@ -181,11 +182,21 @@ def delete(rows: Sequence[FailedEvent]) -> int:
 def defer(deliveries: Sequence[Delivery]) -> None:
     """Leave events to wait their turn in their queues, using no attempt."""
     if rows := [delivery.row for delivery in deliveries if delivery.row]:
+        _save_batch_limits(deliveries)
         refund = int(rows[0].run != Claim.BURYING)
         values = {"attempts": F("attempts") - refund, "due_at": None, **UNCLAIMED}
         unchanged(rows).update(version=F("version") + 1, **values)
     else:
         append(deliveries)
+
+
+def _save_batch_limits(deliveries: Sequence[Delivery]) -> None:
+    changed = defaultdict(list)
+    for delivery in deliveries:
+        if delivery.row and delivery.batch_limit not in (0, delivery.row.batch_limit):
+            changed[delivery.batch_limit].append(delivery.row)
+    for limit, rows in changed.items():
+        unchanged(rows).update(batch_limit=limit)
 
 
 def firsts(deliveries: Sequence[Delivery]) -> list[Delivery]:

@@ -31,7 +31,7 @@ class Loop:
             if instead := self.gate.admit(runs):
                 runs = self._follow(instead, source)
             elif isinstance(result := self.executor.execute(runs.popleft()), Split):
-                runs.extendleft(reversed(result))
+                runs.extendleft(map(_keep_apart, reversed(result)))
             else:
                 outcome = self.completer.complete(self.gate.review(result), source)
                 if outcome.holds_key:
@@ -50,3 +50,10 @@ class Loop:
         plan = self.planner.plan(deliveries, defer_all=True)
         self._follow(plan, source)
         return sum(len(o.deliveries) for o in plan.outcomes if o.kind is Kind.DEFERRED)
+
+
+def _keep_apart(part: Run) -> Run:
+    """Parts that wait at the gate would otherwise come back as the same batch, for ever."""
+    for delivery in part:
+        delivery.batch_limit = len(part)
+    return part

@@ -4,15 +4,17 @@ from typing import Any
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
+from streams_app.conf import get_settings
+from streams_app.core import clock
 from streams_app.core.declarations import registry
 from streams_app.models import FailedEvent, ProcessedEvent
 
 
 def was_overtaken(alias: str) -> Q:
-    """The group has applied a later event of its key since it died."""
+    """The group has applied a later event of its key since it died, or may have."""
+    same_key = FailedEvent.objects.using(alias).filter(key_hash=OuterRef("key_hash"))
     # What was applied since may also be an earlier dead letter, replayed in its turn.
-    earlier = FailedEvent.objects.using(alias).filter(
-        key_hash=OuterRef("key_hash"),
+    earlier = same_key.filter(
         event_id=OuterRef("event_id"),
         home_line=OuterRef(OuterRef("home_line")),
         id__lt=OuterRef(OuterRef("id")),
@@ -24,8 +26,19 @@ def was_overtaken(alias: str) -> Q:
         group=OuterRef("group"),
         processed_at__gt=OuterRef("first_dead_at"),
     )
+    # A conflict that was applied anyway leaves no dedup row of its own.
+    replayed = same_key.filter(
+        state=FailedEvent.State.RESOLVED,
+        home_line=OuterRef("home_line"),
+        id__gt=OuterRef("id"),
+        updated_at__gt=OuterRef("first_dead_at"),
+    )
+    settings = get_settings()
+    kept = min(settings.keep_processed, settings.keep_business_ids or settings.keep_processed)
+    outlived_evidence = Q(first_dead_at__lt=clock.now() - int(kept * clock.SECOND))
+    evidence = Q(Exists(later)) | Q(Exists(replayed)) | outlived_evidence
     unordered = [g for g in registry.groups() if not g.options.ordered]
-    return Q(Exists(later), *(~Q(stream=g.stream.name, group=g.name) for g in unordered))
+    return Q(evidence, *(~Q(stream=g.stream.name, group=g.name) for g in unordered))
 
 
 def overtaken(dead_letters: "QuerySet[Any]") -> "QuerySet[Any]":

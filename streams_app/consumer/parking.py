@@ -56,6 +56,10 @@ class Parking:
         order = ("-due_at", "-id") if newest else ("due_at", "id")
         return list(self.rows().order_by(*order).values_list("id", flat=True)[:count])
 
+    def newest_up_to(self, row_id: int) -> list[int]:
+        rows = self.rows().filter(id__lte=row_id).order_by("-due_at", "-id")
+        return list(rows.values_list("id", flat=True)[:1])
+
     def change(self, ids: Sequence[int], **values: Any) -> None:
         key_queue.waiting(self.alias, ids).filter(due_at=self.due_at).update(**values)
 

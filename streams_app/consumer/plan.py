@@ -138,13 +138,16 @@ def batched(deliveries: Sequence[Delivery]) -> list[Run]:
         size = first.handler and first.handler.batch
         if not size or not (fact := _fact(first)):
             continue
+        size = min(size, first.batch_limit or size)
         facts, passed, passed_keys = {fact}, Run(), set[bytes]()
         while waiting and len(run) < size:
             other = waiting.popleft()
-            fact = _fact(other) if other.handler is first.handler else None
+            limit = min(size, other.batch_limit or size)
+            fact = _fact(other) if other.handler is first.handler and len(run) < limit else None
             if fact and fact not in facts and not (passed_keys and other.key in passed_keys):
                 run.append(other)
                 facts.add(fact)
+                size = limit
             else:
                 passed.append(other)
                 passed_keys.add(other.key)

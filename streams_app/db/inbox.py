@@ -81,12 +81,19 @@ def insert_stored(alias: str, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def select_due(
-    alias: str, stream: str, group: str, limit: int, *, suspect: bool | None = None
+    alias: str,
+    stream: str,
+    group: str,
+    limit: int,
+    suspect: bool | None,
+    snoozed_before: int | None,
 ) -> list[Due]:
     """The group's rows that come due first: all, or only those that are or are not suspects."""
     connection = connections[alias]
     dialect = dialect_of(connection)
     only = {None: "", True: f"AND {_SUSPECT}", False: f"AND NOT {_SUSPECT}"}[suspect]
+    if snoozed_before is not None:
+        only += f" AND (COALESCE(waits_for, '') <> 'snooze' OR updated_at < {snoozed_before:d})"
     sql = (
         f"SELECT id, due_at - {dialect.now}, {_SUSPECT} FROM {FAILED} "
         f"WHERE stream = %s AND {dialect.columns('group')} = %s AND due_at >= 0 {only} "

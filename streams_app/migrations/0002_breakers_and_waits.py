@@ -25,7 +25,6 @@ class Migration(migrations.Migration):
                 ("error", models.TextField(blank=True)),
                 ("probes", models.IntegerField(default=0)),
                 ("next_probe_at", streams_app.models.fields.InstantField(default=0)),
-                ("reopened", models.BooleanField(default=False)),
             ],
             options={
                 "default_permissions": (),
@@ -44,6 +43,11 @@ class Migration(migrations.Migration):
                 "verbose_name": "overview",
                 "verbose_name_plural": "overview",
             },
+        ),
+        migrations.AddField(
+            model_name="failedevent",
+            name="batch_limit",
+            field=models.IntegerField(null=True),
         ),
         migrations.AddField(
             model_name="failedevent",

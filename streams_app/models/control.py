@@ -58,9 +58,7 @@ class HandlerState(models.Model):
     opened_at = InstantField(null=True)
     error = models.TextField(blank=True)
     probes = models.IntegerField(default=0)
-    # While the breaker is closed, this is when it closed.
     next_probe_at = InstantField(default=0)
-    reopened = models.BooleanField(default=False)
 
     now: datetime
     """The database's clock when the row was read."""

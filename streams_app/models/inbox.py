@@ -73,7 +73,7 @@ class FailedEvent(models.Model):
         DEBOUNCE = "debounce"
         RATE = "rate"
         BREAKER = "breaker"
-        # Chosen to probe its breaker; or let through one that keeps opening for bad events only.
+        # Chosen to probe its breaker; or let through one that had opened for bad events only.
         PROBE = "probe"
         TRIAL = "trial"
 
@@ -111,9 +111,11 @@ class FailedEvent(models.Model):
     crashes = models.IntegerField(default=0)
     apply_anyway = models.BooleanField(default=False)
     first_dead_at = InstantField(null=True)
-    # These three allow NULL so that adding them rewrites no table.
+    # These four allow NULL so that adding them rewrites no table.
     snoozes = models.IntegerField(_("snoozes"), null=True)
     waits_for = models.CharField(max_length=8, choices=Wait, null=True)  # noqa: DJ001
+    # It had to wait as part of a split batch of this size, and must not join a larger one.
+    batch_limit = models.IntegerField(null=True)
     # Replayed after it had let go of its key, and only if nothing has overtaken it.
     unless_overtaken = models.BooleanField(null=True)
     decided_by = models.CharField(max_length=255, blank=True)

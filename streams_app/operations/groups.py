@@ -145,20 +145,20 @@ def replay_range(
         }
         stored, _occupied = key_queue.find(wanted)
         rows = key_queue.rows_on(group.options.using)
-        tombstones = rows.filter(identity__in=[d.identity for d in again], state=State.RESOLVED)
-        stored -= set(tombstones.values_list("identity", flat=True))
+        resolved = rows.filter(identity__in=[d.identity for d in again], state=State.RESOLVED)
+        stored -= set(resolved.values_list("identity", flat=True))
         todo = [d for d in wanted if d.identity not in stored and (d in again or d not in applied)]
         counts.queued += len(todo)
         counts.already_handled += len(wanted) - len(todo)
         if action is not None and todo:
-            _queue(todo, again, tombstones)
+            _queue(todo, again, resolved)
             action.done(len(todo))
         progress(counts.queued)
     return counts
 
 
-def _queue(todo: list[Delivery], again: set[Delivery], tombstones: Rows) -> None:
-    """A tombstone makes way for a new row, which takes its place in order with the others."""
-    with guarded_transaction(tombstones.db):
-        tombstones._raw_delete(tombstones.db)  # type: ignore[attr-defined]
+def _queue(todo: list[Delivery], again: set[Delivery], resolved: Rows) -> None:
+    """A resolved dead letter makes way for a new row, which goes in order with the others."""
+    with guarded_transaction(resolved.db):
+        resolved._raw_delete(resolved.db)  # type: ignore[attr-defined]
         key_queue.append(todo, apply_anyway=again)

@@ -170,8 +170,8 @@ def _add_outbox(status: Status, alias: str) -> None:
     future = rows.filter(state=state.SCHEDULED, position__gt=DatabaseNow())
     for name, count in future.values_list("stream").annotate(Count("id")):
         status.stream(name).scheduled += count
-    lanes = Lane.objects.using(alias).filter(generation__gt=0).order_by("generation")
-    for name, in_force in dict(lanes.values_list("stream", "partitions")).items():
+    layouts = Lane.objects.using(alias).filter(generation__gt=0).order_by("generation")
+    for name, in_force in dict(layouts.values_list("stream", "partitions")).items():
         stream, declared = status.stream(name), registry.streams.get(name)
         stream.partitions = in_force
         if declared and declared.partitions != in_force:

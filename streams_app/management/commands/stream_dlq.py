@@ -189,6 +189,7 @@ class Command(StreamsCommand):
         self.stdout.write(f"{verb} {total:,} dead letter{'' if total == 1 else 's'}.")
         if refused:
             self.stderr.write(
-                f"Left {refused:,}, because later events of the same key were already applied. "
+                f"Left {refused:,}, because later events of the same key were already applied, "
+                "or it is too long ago to tell. "
                 "Pass --out-of-order to replay them all the same, or discard them."
             )
