@@ -7,10 +7,10 @@ neighbours run first.
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from streams_app.consumer.delivery import Delivery, Run
+from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
 from streams_app.consumer.parking import Parking, Reason
 from streams_app.core.declarations import Group, Handler
@@ -92,7 +92,7 @@ class Breaker:
         """It showed nothing about the service."""
         self._state.exclude(opened_at=None).update(next_probe_at=DatabaseNow(wait))
 
-    def note_failure(self, run: Run, failure: Failure, *, probe: bool) -> None:
+    def note_failure(self, run: Sequence[Delivery], failure: Failure, *, probe: bool) -> None:
         row, asks_to_wait = run[0].row, isinstance(failure.error, Retry)
         if row and row.waits_for == Wait.TRIAL and not asks_to_wait:
             return
@@ -113,7 +113,7 @@ class Breaker:
             text = "%s %s, and probes again in %.0f s: %s"
             logger.warning(text, self._name, event, wait, failure.summary)
 
-    def _newly_failed(self, run: Run, counted: list[int]) -> list[int]:
+    def _newly_failed(self, run: Sequence[Delivery], counted: list[int]) -> list[int]:
         """A batch's call is one failure. Before its events would die, each of its keys counts."""
         keys = list({delivery.queue for delivery in run}.difference(counted))
         return keys[: FAILURES_TO_OPEN if run[0].attempt >= self.handler.max_attempts else 1]
