@@ -188,7 +188,7 @@ def test_replay_and_discard_a_selection_or_a_filter(world, boss):
         publish_numbers(stream, [5], broken_until=str(fix.path))
         world.burst()
 
-    assert "already been applied (for 2 of" in act(
+    assert "too long ago to tell (for 2 of" in act(
         boss, "deadletter/", "replay", between=one_more_dies
     )
     fix.open()

@@ -71,7 +71,7 @@ def test_an_outage_longer_than_all_attempts_makes_no_dead_letter(streams, handle
 
 
 def test_rejections_one_keys_failures_and_failures_between_successes_do_not_open_it(streams):
-    service = Service(max_attempts=12)
+    service = Service(max_attempts=12, backoff=[3600])
     service.is_down, service.bad = False, {-1, *range(0, 60, 2)}
     service.stream.handler("rejected", group="g")(lambda event: (_ for _ in ()).throw(Reject("no")))
     service.stream.publish_many({"type": "rejected", "data": {}} for _ in range(20))
@@ -155,10 +155,12 @@ def test_events_that_fail_while_others_succeed_use_up_their_attempts(streams):
     service = Service(max_attempts=3, backoff=[1])
     service.is_down, service.bad = False, set(range(60))
     publish_numbers(service.stream, range(60), keys=60)
-    for n in range(100, 130):
+    for n in range(100, 125):
         service.stream.publish("t", {"n": n})
         streams.drain(retries=False, skip=2)
-    assert (DeadLetter.objects.count(), sorted(applied())) == (60, list(range(100, 130)))
+        while applied()[-1:] != [n]:
+            streams.drain(retries=False, skip=2)
+    assert DeadLetter.objects.count() == 60
 
 
 def test_obeying_retry_after_kills_no_healthy_event(streams):

@@ -219,10 +219,10 @@ def test_debounce_never_skips_across_another_type(streams):
 
 def test_debounce_waits_at_most_ten_periods(streams):
     stream = Stream("s")
-    seen = recorder(stream, debounce=5)
+    seen = recorder(stream, debounce=500)
     for n in range(14):
         publish_numbers(stream, [n])
-        streams.drain(skip=4)
+        streams.drain(skip=400)
     assert numbers(seen) == [12]
 
 

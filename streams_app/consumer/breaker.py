@@ -70,10 +70,10 @@ class Breaker:
         return FIRST_WAIT
 
     def _next_probe(self, probes: int) -> list[int]:
-        """Step ever further back from the newest, and then all over. Newcomers get every other."""
+        """Step further and further back, and then all over. Newcomers get three in four."""
         oldest, newest = self.parking.first_ids(1), self.parking.first_ids(1, newest=True)
         is_newcomer = newest > self.probed.first_ids(1, newest=True)
-        if not oldest or not newest or (is_newcomer and probes % 2 == 0):
+        if not oldest or not newest or (is_newcomer and probes % 4 != 3):
             return newest
         span, step = newest[0] - oldest[0], 4 ** min(probes, 32) - 1
         back = step if step <= span else round(span * (probes * _GOLDEN_RATIO % 1))

@@ -189,12 +189,15 @@ class Claims(Held, Source):
         with self._lock:
             unused, self._unreleased = [*self._unreleased, *unused], []
             queues, self._touched = self._touched, set()
-        queues |= {delivery.row.home_line for delivery in [*finished, *unused] if delivery.row}
+        served = {delivery.row.home_line for delivery in finished if delivery.row}
+        passed_over = {delivery.row.home_line for delivery in unused if delivery.row} - served
+        queues |= served
         try:
             if finished:
                 key_queue.delete([delivery.row for delivery in finished if delivery.row])
             if unused:
                 key_queue.defer(unused)
+                key_queue.promote(self.alias, passed_over, keep_turn=True)
             key_queue.promote(self.alias, queues)
         except DATABASE_ERRORS:
             with self._lock:

@@ -248,10 +248,13 @@ def _insert(alias: str, rows: list[dict[str, Any]]) -> None:
             inbox.insert_stored(alias, chunk)
 
 
-def promote(alias: str, queues: Iterable[int | None]) -> None:
-    """Make the first row of each queue due. Call this once the change to it has committed."""
+def promote(alias: str, queues: Iterable[int | None], *, keep_turn: bool = False) -> None:
+    """Make the first row of each queue due. Call this once the change to it has committed.
+
+    It goes behind the rows that are due already, unless it was claimed and never had its turn.
+    """
     found = inbox.select_occupied(alias, [queue for queue in set(queues) if queue is not None])
-    _make_due(alias, list(filter(None, found.values())))
+    _make_due(alias, list(filter(None, found.values())), keep_turn)
 
 
 def promote_stranded(alias: str, stream: str, group: str) -> None:
@@ -260,6 +263,6 @@ def promote_stranded(alias: str, stream: str, group: str) -> None:
         _make_due(alias, ids)
 
 
-def _make_due(alias: str, ids: Sequence[int]) -> None:
+def _make_due(alias: str, ids: Sequence[int], keep_turn: bool = False) -> None:
     if ids:
-        waiting(alias, ids).filter(due_at=None).update(due_at=DatabaseNow())
+        waiting(alias, ids).filter(due_at=None).update(due_at=0 if keep_turn else DatabaseNow())

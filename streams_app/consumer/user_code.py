@@ -161,7 +161,7 @@ class Caller:
                     raise NotCommitted(_CANNOT_COMMIT)
                 if connection.errors_occurred and not writes.are_intact():
                     raise NotCommitted("The database rolled back in the middle of the handler.")
-                if nested:
+                if nested and connection.features.can_defer_constraint_checks:
                     connection.check_constraints()
                 if call.abandoned:
                     raise Abandoned
