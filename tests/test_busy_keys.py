@@ -102,6 +102,7 @@ def test_stored_events_of_other_keys_do_not_wait_behind_a_long_handler(world):
     world.assert_in_order(60)
 
 
+@several_writers
 @pytest.mark.parametrize("heartbeat_fails", [False, True])
 def test_a_queue_moves_on_after_its_rows_were_released_behind_a_long_handler(
     world, monkeypatch, heartbeat_fails
