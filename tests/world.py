@@ -243,3 +243,13 @@ def in_thread(function):
     thread = threading.Thread(target=run)
     thread.start()
     return thread
+
+
+def recorder(stream, *types, **handler):
+    seen = []
+    stream.handler(*types or ["t"], group="g", **handler)(seen.append)
+    return seen
+
+
+def numbers(events):
+    return [event.data["n"] for event in events]

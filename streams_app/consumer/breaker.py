@@ -64,14 +64,15 @@ class Breaker:
             return math.inf
         if (wait := (state.next_probe_at - state.now).total_seconds()) > 0:
             return wait
-        if not self.parking.first_ids(1):
-            self.probed.change_all(due_at=self.parking.due_at)
         self.parking.change(self._next_probe(state.probes), due_at=0, waits_for=Wait.PROBE)
         return FIRST_WAIT
 
     def _next_probe(self, probes: int) -> list[int]:
         """Step further and further back, and then all over. Newcomers get three in four."""
-        oldest, newest = self.parking.first_ids(1), self.parking.first_ids(1, newest=True)
+        if not (oldest := self.parking.first_ids(1)):
+            self.probed.change_all(due_at=self.parking.due_at)
+            oldest = self.parking.first_ids(1)
+        newest = self.parking.first_ids(1, newest=True)
         is_newcomer = newest > self.probed.first_ids(1, newest=True)
         if not oldest or not newest or (is_newcomer and probes % 4 != 3):
             return newest

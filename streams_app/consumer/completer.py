@@ -63,7 +63,7 @@ class Completer:
         columns: dict[str, Any] = {"attempts": delivery.attempt - 1}
         if outcome.failure is not None:
             columns = key_queue.failure_columns(delivery, outcome.failure, self.worker)
-        elif outcome.columns.get("waits_for") == FailedEvent.Wait.SNOOZE:
+        elif outcome.is_snooze:
             columns["snoozes"] = ((row and row.snoozes) or 0) + 1
             columns["history"] = key_queue.with_history(row, None, outcome.detail, self.worker)
         elif row is not None:
@@ -120,8 +120,7 @@ class Completer:
 
 def _news(outcome: Outcome) -> Outcome:
     """A copy is its holder's to report, and a stored event that goes on waiting is no news."""
-    snoozed = outcome.columns.get("waits_for") == FailedEvent.Wait.SNOOZE
-    waits_on = outcome.kind is Kind.DEFERRED and not snoozed
+    waits_on = outcome.kind is Kind.DEFERRED and not outcome.is_snooze
     news = [d for d in outcome.deliveries if not d.holder and not (waits_on and d.row)]
     return outcome._replace(deliveries=news)
 

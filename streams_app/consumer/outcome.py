@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
 from streams_app.errors import Conflict, Overtaken, Reject
+from streams_app.models import FailedEvent
 
 
 class Kind(StrEnum):
@@ -35,6 +36,10 @@ class Outcome(NamedTuple):
     handler_failed: bool = False
     then: Callable[[Sequence[Delivery]], None] | None = None
     """For deferred events: is given those of their handler that are first in their queues."""
+
+    @property
+    def is_snooze(self) -> bool:
+        return self.columns.get("waits_for") == FailedEvent.Wait.SNOOZE
 
     @property
     def holds_key(self) -> bool:
