@@ -1,6 +1,6 @@
 """System checks. Only those of `check --deploy` contact Redis."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -9,10 +9,11 @@ from django.core.checks import CheckMessage, Error, Warning, register
 from django.db import connections, router
 
 from streams_app.broker import Broker, server
-from streams_app.broker.connection import option_problem
+from streams_app.broker.topology import option_problem
 from streams_app.conf import read_settings
 from streams_app.core.declarations import Group, patterns_overlap, registry
 from streams_app.core.text import suggest
+from streams_app.db import mysql
 from streams_app.db.aliases import group_aliases
 from streams_app.db.dialects import DIALECTS
 from streams_app.errors import BrokerError
@@ -146,7 +147,7 @@ def _writes_rows_of(model: Any, tracker: Tracker) -> bool:
 
 
 @register(TAG)
-def check_databases(**kwargs: Any) -> list[CheckMessage]:
+def check_databases(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
     messages: list[CheckMessage] = []
     for alias in (alias for alias in group_aliases() if alias in settings.DATABASES):
         connection = connections[alias]
@@ -163,7 +164,28 @@ def check_databases(**kwargs: Any) -> list[CheckMessage]:
                     id="streams_app.W002",
                 )
             )
+        elif connection.vendor == "mysql":
+            messages += _check_mysql(alias, may_connect=alias in (databases or ()))
     return messages
+
+
+def _check_mysql(alias: str, *, may_connect: bool) -> Iterator[CheckMessage]:
+    options = connections[alias].settings_dict["OPTIONS"]
+    if str(options.get("isolation_level", "read committed")).lower() != "read committed":
+        yield Error(
+            f"Database {alias!r} does not use READ COMMITTED. At other levels MySQL locks the gaps "
+            "between rows, so the relay and the workers would block your own writes.",
+            hint="Remove isolation_level from its OPTIONS.",
+            id="streams_app.E011",
+        )
+    charsets = {options.get("charset", "utf8mb4")}
+    charsets |= mysql.table_charsets(connections[alias]) if may_connect else set()
+    for charset in sorted(charsets - {"utf8mb4"}):
+        yield Error(
+            f"Database {alias!r} uses the character set {charset}, which cannot hold every key.",
+            hint="Use utf8mb4 in its OPTIONS, as the database's default, and for our tables.",
+            id="streams_app.E011",
+        )
 
 
 @register(TAG, deploy=True)
@@ -198,7 +220,10 @@ def check_redis(**kwargs: Any) -> list[CheckMessage]:
         messages.append(
             Warning(
                 "Redis has no append-only file, so a restart loses its latest entries.",
-                hint="Set appendonly yes. Entries from other producers cannot be resent.",
+                hint="Your own events are resent from the outbox; those of other producers cannot "
+                "be. Set appendonly yes or, on a managed host, choose a plan with persistence or "
+                "a replica. If only this project publishes, add streams_app.W005 to "
+                "SILENCED_SYSTEM_CHECKS.",
                 id="streams_app.W005",
             )
         )

@@ -1,5 +1,6 @@
 """`settings.STREAMS`, validated."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -12,7 +13,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
-from streams_app.core.clock import to_seconds
+from streams_app.core.clock import parse_duration, to_seconds
 
 DAY = 86400.0
 
@@ -74,13 +75,26 @@ def _of_type(kind: type, description: str) -> Callable[[Any, str], Any]:
 
 
 _text = _of_type(str, "a string")
-_flag = _of_type(bool, "True or False")
 _options = _of_type(Mapping, "a dict")
+
+
+_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
+    ["false", "no", "off", "0", ""], False
+)
+
+
+def _flag(value: Any, name: str) -> bool:
+    """Text is accepted here and for times, since that is what the environment holds."""
+    flag = _WORDS.get(str(value).strip().lower()) if isinstance(value, str | int) else None
+    if flag is None:
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return flag
 
 
 def _seconds(minimum: float) -> Callable[[Any, str], float]:
     def clean(value: Any, name: str) -> float:
-        seconds = to_seconds(value, name)
+        typed = parse_duration(value) if isinstance(value, str) else None
+        seconds = to_seconds(value if typed is None else typed, name)
         if seconds < minimum:
             raise ValueError(f"{name} must be at least {minimum:g} (seconds), not {value!r}.")
         return seconds
@@ -102,10 +116,11 @@ def _source(value: Any, name: str) -> str:
 
 def _url(value: Any, name: str) -> str:
     # No message repeats any part of the URL: in a malformed one, any part may be the password.
-    url = _text(value, name).strip()
+    url = re.sub("^valkey", "redis", _text(value, name).strip())
     if not url.startswith(("redis://", "rediss://", "unix://")):
         raise ValueError(
-            f"{name} must start with redis://, rediss:// or unix://, as in redis://localhost:6379/0."
+            f"{name} must start with redis://, rediss://, valkey://, valkeys:// or unix://, as in "
+            "redis://localhost:6379/0."
         )
     try:
         parts = urlsplit(url)
@@ -125,7 +140,8 @@ def _url(value: Any, name: str) -> str:
 
 def _sentinels(value: Any, name: str) -> list[tuple[str, int]]:
     addresses = []
-    for item in _list(value, name):
+    listed = value.replace(",", " ").split() if isinstance(value, str) else value
+    for item in _list(listed, name):
         pair = item.strip().rsplit(":", 1) if isinstance(item, str) else item
         if not isinstance(pair, list | tuple) or len(pair) != 2 or not str(pair[1]).isdecimal():
             raise ValueError(f'Each of {name} must be "host:port" or (host, port).')
@@ -149,7 +165,9 @@ _CLEANERS: dict[str, Callable[[Any, str], Any]] = {
     "HOUSEKEEPING_EVERY": _seconds(0.1),
     "KEEP_OUTBOX": _seconds(0),
     "KEEP_PROCESSED": _seconds(0),
-    "KEEP_BUSINESS_IDS": lambda value, name: None if value is None else to_seconds(value, name),
+    "KEEP_BUSINESS_IDS": lambda value, name: (
+        None if value in (None, "") else _seconds(0)(value, name)
+    ),
     "ALERT_AGE": _seconds(0),
     "MASK_FIELDS": lambda value, name: tuple(_text(word, name) for word in _list(value, name)),
 }

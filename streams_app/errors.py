@@ -75,5 +75,13 @@ class BrokerLoginFailed(BrokerUnavailable):
     """Redis turned down the user name or password."""
 
 
+class BrokerFull(BrokerError):
+    """Redis is at its `maxmemory`."""
+
+
+class KeysApart(BrokerError):
+    """The command's keys are on different shards."""
+
+
 class GroupMissing(BrokerError):
     """The consumer group, or its whole stream, is not in Redis."""

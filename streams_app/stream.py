@@ -146,7 +146,7 @@ class Stream:
 
     def cancel(self, type: str, business_id: Id, *, using: str | None = None) -> bool:
         """Withdraw a delayed event. Return whether there was one that was not yet due."""
-        return write.cancel(write.choose_alias(using), self.name, type, business_id)
+        return write.cancel(using, self.name, type, business_id)
 
     def track(
         self,

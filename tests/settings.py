@@ -12,7 +12,7 @@ ROOT_URLCONF = "tests.urls"
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.probe"]
 
-_ENGINE = {"sqlite": "sqlite3", "mariadb": "mysql"}.get(
+_ENGINE = {"sqlite": "sqlite3", "mariadb": "mysql", "mysql": "mysql"}.get(
     os.environ.get("TEST_DATABASE"), "postgresql"
 )
 DATABASES = {alias: {"ENGINE": f"django.db.backends.{_ENGINE}"} for alias in ("default", "other")}

@@ -56,7 +56,9 @@ def test_migrations_are_complete_and_data_can_be_dumped_and_loaded(world):
     [
         ({"REDIS_ULR": ""}, "Did you mean 'REDIS_URL'"),
         ({"claim_after": 5}, "Did you mean 'CLAIM_AFTER'"),
-        ({"CLAIM_AFTER": "30"}, "a number of seconds"),
+        ({"CLAIM_AFTER": "soon"}, "a number of seconds"),
+        ({"CLUSTER": "maybe"}, "True or False"),
+        ({"CLUSTER": True, "REDIS_OPTIONS": {"pasword": "x"}}, "pasword"),
         ({"CLAIM_AFTER": 0}, "at least 0.5"),
         ({"REDIS_URL": "redis://host:port"}, "no valid host and port"),
         ({"REDIS_URL": "redis://host/cache"}, "database number"),
@@ -70,6 +72,24 @@ def test_migrations_are_complete_and_data_can_be_dumped_and_loaded(world):
 def test_bad_settings(settings, streams, message):
     settings.STREAMS = streams
     assert message in found()["E001"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("CLAIM_AFTER", " 30 ", 30),
+        ("KEEP_OUTBOX", "1d 12h", 129_600),
+        ("KEEP_BUSINESS_IDS", "", None),
+        ("CLUSTER", "True", True),
+        ("CLUSTER", "0", False),
+        ("REDIS_URL", "valkey://host/0", "redis://host/0"),
+        ("REDIS_URL", "valkeys://host/0", "rediss://host/0"),
+    ],
+)
+def test_settings_as_the_environment_holds_them(settings, name, text, value):
+    settings.STREAMS = {name: text}
+    assert getattr(conf.get_settings(), name.lower()) == value
+    assert "E001" not in found()
 
 
 def test_the_url_stays_out_of_error_reports(settings):

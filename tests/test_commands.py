@@ -2,7 +2,7 @@
 
 import json
 from argparse import ArgumentTypeError
-from datetime import UTC, datetime
+from datetime import UTC, datetime, time, timedelta
 
 import pytest
 from django.core.management import CommandError
@@ -142,6 +142,27 @@ def test_dlq_refuses_what_is_unclear(world, fix, options, message):
 def test_times_as_people_type_them(settings, text):
     settings.TIME_ZONE = "Europe/Berlin"
     assert arguments.start_time(text) == datetime(2027, 1, 31, 8, 30, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("1h30m", 5400), ("2 H ago", 7200), ("1d 1s", 86401)]
+)
+def test_durations_as_people_type_them(text, seconds):
+    before, found, after = datetime.now(UTC), arguments.start_time(text), datetime.now(UTC)
+    assert before <= found + timedelta(seconds=seconds) <= after
+
+
+def test_yesterday_is_a_whole_day():
+    start, end = arguments.start_time("Yesterday"), arguments.end_time("yesterday")
+    assert start.time() == time.min and end < datetime.now(UTC) < end + timedelta(days=1, seconds=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("1M", "minutes or months"), ("9999-12-31T23:00-12:00", "not a time")]
+)
+def test_an_unclear_or_impossible_time_is_refused(text, message):
+    with pytest.raises(ArgumentTypeError, match=message):
+        arguments.start_time(text)
 
 
 def test_a_date_ends_at_midnight_and_an_ambiguous_time_is_refused(settings):

@@ -26,6 +26,7 @@ from tools.processes import children_of, wait_for
 ROOT = Path(__file__).parent.parent
 DATABASE = os.environ.get("TEST_DATABASE", "postgres")
 several_writers = pytest.mark.skipif(DATABASE == "sqlite", reason="SQLite has one writer")
+on_mysql = pytest.mark.skipif(DATABASE not in ("mariadb", "mysql"), reason="needs MySQL or MariaDB")
 on_postgres = pytest.mark.skipif(DATABASE != "postgres", reason="needs PostgreSQL itself")
 
 

@@ -107,6 +107,9 @@ class PgBouncer(_Listener):
 
 
 class MariaDB(_Listener):
+    stop_signal = signal.SIGTERM
+    options: Sequence[str] = ()
+
     def command(self) -> Sequence[object]:
         common = ("--no-defaults", f"--datadir={self.folder / 'data'}", f"--tmpdir={self.folder}")
         if not (self.folder / "data").exists():
@@ -116,16 +119,48 @@ class MariaDB(_Listener):
         return [
             *(program("mariadbd"), *common, f"--bind-address={HOST}", f"--port={self.port}"),
             *(f"--socket={self.folder / 'socket'}", "--innodb-flush-log-at-trx-commit=2"),
+            *self.options,
         ]
+
+    def _client(self) -> object:
+        return program("mariadb")
 
     def create(self, name: str) -> dict[str, Any]:
         statement = f"CREATE DATABASE {name} CHARACTER SET utf8mb4"
         socket_path = os.fspath(self.folder / "socket")
-        self.run(
-            program("mariadb"), "--no-defaults", "-S", socket_path, "-u", "root", "-e", statement
-        )
+        self.run(self._client(), "--no-defaults", "-S", socket_path, "-u", "root", "-e", statement)
         address = {"HOST": HOST, "PORT": self.port, "USER": "root"}
         return {"ENGINE": "django.db.backends.mysql", "NAME": name, **address}
 
 
-DATABASES = {"sqlite": SQLite, "postgres": PostgreSQL, "pgbouncer": PgBouncer, "mariadb": MariaDB}
+class MySQL(MariaDB):
+    """MariaDB installs a `mysqld` too, so this one is taken from under `MYSQL_BASEDIR`."""
+
+    def command(self) -> Sequence[object]:
+        base = Path(os.environ["MYSQL_BASEDIR"])
+        server = (
+            *(base / "sbin/mysqld", "--no-defaults", f"--basedir={base}", "--secure-file-priv="),
+            *(f"--datadir={self.folder / 'data'}", f"--tmpdir={self.folder}"),
+        )
+        if not (self.folder / "data").exists():
+            self.run(*server, "--initialize-insecure")
+        return [
+            *(*server, f"--bind-address={HOST}", f"--port={self.port}", "--mysqlx=OFF"),
+            *(f"--socket={self.folder / 'socket'}", "--innodb-flush-log-at-trx-commit=2"),
+            *("--skip-log-bin", *self.options),
+        ]
+
+    def answers(self) -> bool:
+        return (self.folder / "socket").exists() and super().answers()
+
+    def _client(self) -> object:
+        return Path(os.environ["MYSQL_BASEDIR"], "bin/mysql")
+
+
+DATABASES = {
+    "sqlite": SQLite,
+    "postgres": PostgreSQL,
+    "pgbouncer": PgBouncer,
+    "mariadb": MariaDB,
+    "mysql": MySQL,
+}

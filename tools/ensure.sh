@@ -46,6 +46,7 @@ while [ $# -gt 0 ]; do
     mariadb)
       { have mariadbd && have mariadb_config && have pkg-config; } ||
         install MariaDB "mariadb-server libmariadb-dev pkg-config gcc python3-dev" "mariadb pkg-config" ;;
+    patchelf) have patchelf || install patchelf patchelf patchelf ;;
     pgrep) have pgrep || install pgrep procps proctools ;;
     pgbouncer) have pgbouncer || install PgBouncer pgbouncer pgbouncer ;;
     *) echo "ensure.sh does not know $1" >&2; exit 2 ;;

@@ -27,12 +27,13 @@ def conda_program(package: str, name: str) -> str | None:
     return str(prefix / "bin" / name) if (prefix / "bin" / name).exists() else None
 
 
-def valkey_server() -> str | None:
-    found = shutil.which("valkey-server") or conda_program("valkey-server", "valkey-server")
-    unpacked = ROOT / ".venv-valkey" / "usr/bin/valkey-server"
-    if not found and not unpacked.exists():
-        subprocess.run([ROOT / "tools/unpack_valkey.sh", unpacked.parents[2]], check=False)
-    return found or (str(unpacked) if unpacked.exists() else None)
+def newest_servers() -> Path | None:
+    """The `usr` folder of Debian unstable's servers, or None on a system without apt."""
+    folder = ROOT / ".venv-servers"
+    if not (folder / "ready").exists() and shutil.which("apt-get"):
+        subprocess.run([ROOT / "tools/ensure.sh", "patchelf"], check=True)
+        subprocess.run([ROOT / "tools/unpack_servers.sh", folder], check=True)
+    return folder / "usr" if (folder / "ready").exists() else None
 
 
 def python_for_django_6() -> str:
@@ -76,10 +77,16 @@ def main(only: list[str]) -> int:
         "oldest-cluster": (oldest, {"TEST_REDIS": "cluster", "TEST_DATABASE": "mariadb"}),
     }
     results = []
-    if valkey := valkey_server():
-        runs["valkey"] = (newest, {"REDIS_SERVER": valkey})
+    if usr := newest_servers():
+        path = f"{usr / 'lib/postgresql/18/bin'}{os.pathsep}{os.environ['PATH']}"
+        redis, valkey = ({"REDIS_SERVER": f"{usr}/bin/{n}-server"} for n in ("redis", "valkey"))
+        runs["postgres18-redis8"] = (newest, {"PATH": path, **redis})
+        runs["mysql-valkey"] = (
+            newest,
+            {"TEST_DATABASE": "mysql", "MYSQL_BASEDIR": str(usr), **valkey},
+        )
     else:
-        results.append("NOT RUN  valkey: it could not be installed on this machine")
+        results.append("NOT RUN  MySQL, PostgreSQL 18, Redis 8 and Valkey: they come from Debian")
     for name, (folder, variables) in runs.items():
         if only and name not in only:
             continue

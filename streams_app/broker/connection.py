@@ -1,28 +1,38 @@
-"""Connections to a single server, a Sentinel's primary or a Cluster.
+"""One thread's connections to Redis.
 
 Commands go straight to a connection, in RESP2, and are never repeated. The clients of redis-py
 would resend after a lost reply, and reshape replies differently from one version to the next.
 """
 
 import hashlib
+import math
 import selectors
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from redis import ConnectionPool, RedisCluster, Sentinel, SSLConnection, exceptions
-from redis.backoff import NoBackoff
-from redis.connection import parse_url
-from redis.retry import Retry
+from redis import exceptions
 
+from streams_app.broker.topology import ERRORS, Topology
 from streams_app.conf import get_settings
 from streams_app.core.outages import describe
-from streams_app.errors import BrokerError, BrokerLoginFailed, BrokerUnavailable, GroupMissing
+from streams_app.errors import (
+    BrokerError,
+    BrokerFull,
+    BrokerLoginFailed,
+    BrokerUnavailable,
+    GroupMissing,
+    KeysApart,
+)
 
 LONGEST_BLOCK = 1.0
-_ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+_CHECK_IF_IDLE_FOR = 0.5
+RENEW_LOGIN_EVERY = 60.0
+"""A `credential_provider` is asked only on connecting, and its tokens expire."""
+_PAUSE_WHILE_MIGRATING = 0.05
+_NOT_RUN = (exceptions.MovedError, exceptions.AuthenticationError)
 
 
 @cache
@@ -40,40 +50,24 @@ def _translate(error: Exception) -> BrokerError:
         return BrokerLoginFailed(
             f"Redis refused the login. Check the user and password in STREAMS['REDIS_URL']. {text}"
         )
+    if "CROSSSLOT" in text or isinstance(error, exceptions.ClusterCrossSlotError):
+        return KeysApart(f"Redis refused a command: {text}")
     if isinstance(error, exceptions.ResponseError) and not isinstance(
         error, exceptions.ClusterError | exceptions.ReadOnlyError | exceptions.AskError
     ):
         if "NOGROUP" in text or "UNBLOCKED" in text:
             return GroupMissing(text)
-        return BrokerError(f"Redis refused a command: {text}")
+        kind = BrokerFull if "used memory > 'maxmemory'" in text else BrokerError
+        return kind(f"Redis refused a command: {text}")
     return BrokerUnavailable(f"Redis is unreachable: {text}")
 
 
-def connection_options(timeout: float) -> dict[str, Any]:
-    settings = get_settings()
-    return {
-        **parse_url(settings.redis_url),  # type: ignore[no-untyped-call]
-        **settings.redis_options,
-        "protocol": 2,
-        "decode_responses": False,
-        "socket_timeout": timeout,
-        "socket_connect_timeout": timeout,
-        "retry": Retry(NoBackoff(), 0),
-    }
-
-
-def option_problem() -> str | None:
-    """What redis-py has against the configured options, found without connecting."""
-    settings = get_settings()
+def _was_closed(connection: Any) -> bool:
+    """As a server with a `timeout` does to an idle client."""
     try:
-        options = connection_options(1)
-        if settings.cluster and (options.get("db") or "path" in options):
-            return "A Cluster has only database 0, and no Unix socket."
-        if not settings.cluster:
-            ConnectionPool(**options).make_connection()
-    except (TypeError, ValueError, exceptions.RedisError) as error:
-        return f"redis-py does not accept the URL's options or REDIS_OPTIONS: {describe(error)}"
-    return None
+        return bool(connection.can_read())
+    except ERRORS:
+        return True
 
 
 class Broker:
@@ -82,9 +76,12 @@ class Broker:
     def __init__(self, timeout: float | None = None) -> None:
         self.settings = get_settings()
         self.timeout = timeout or self.settings.redis_timeout + LONGEST_BLOCK
-        self._client: Any = None
-        self._pool: Any = None
+        self.keys_are_apart = self.settings.cluster
+        """One command cannot span several keys. A sharded proxy shows this only by refusing."""
+        self._topology: Topology | None = None
         self._connections: dict[str, Any] = {}
+        self._used_at: dict[str, float] = {}
+        self._renew_at = math.inf
         self._peeks: dict[str, Any] = {}
         self._peeking: set[str] = set()
         self._reply_is_unread = False
@@ -102,62 +99,59 @@ class Broker:
     def close(self) -> None:
         for connection in [*self._connections.values(), *self._peeks.values()]:
             connection.disconnect()
-        if self._client is not None:
-            with suppress(*_ERRORS):
-                self._client.close()
-        self._client = self._pool = None
+        if self._topology is not None:
+            self._topology.close()
+        self._topology, self._renew_at = None, math.inf
         self._reply_is_unread = False
         self._connections, self._peeks, self._peeking = {}, {}, set()
 
-    def _open(self) -> None:
-        options = connection_options(self.timeout)
-        if not (self.settings.cluster or self.settings.sentinels):
-            self._pool = ConnectionPool(**options)
-            return
-        if options.pop("connection_class", None) is SSLConnection:
-            options["ssl"] = True
-        if self.settings.cluster:
-            options.pop("db", None)
-            self._client = RedisCluster(require_full_coverage=False, **options)
-            return
-        options.pop("host", None)
-        options.pop("port", None)
-        shared = {
-            name: value
-            for name, value in options.items()
-            if name.startswith(("ssl", "socket_")) or name in ("retry", "protocol")
-        }
-        sentinel = Sentinel(  # type: ignore[no-untyped-call]
-            self.settings.sentinels, sentinel_kwargs={**shared, **self.settings.sentinel_options}
-        )
-        self._client = sentinel.master_for(self.settings.sentinel_service, **options)
-        self._pool = self._client.connection_pool
+    @property
+    def _nodes(self) -> Topology:
+        if self._topology is None:
+            self._topology = Topology(self.settings, self.timeout)
+            if self.settings.redis_options.get("credential_provider"):
+                self._renew_at = time.monotonic() + RENEW_LOGIN_EVERY
+        return self._topology
 
-    def _locate(self, key: str) -> tuple[str, Any]:
-        if self._client is None and self._pool is None:
-            self._open()
-        if not self.settings.cluster:
-            return "", self._pool
-        node = self._client.get_node_from_key(key)
-        return node.name, self._client.get_redis_connection(node).connection_pool
+    def _connection_to(self, node: str, pool: Any) -> Any:
+        connection, now = self._connections.get(node), time.monotonic()
+        if connection is None:
+            connection = self._connections[node] = pool.get_connection()
+        elif now - self._used_at[node] > _CHECK_IF_IDLE_FOR and _was_closed(connection):
+            connection.disconnect()
+            connection.connect()
+        connection.re_auth()  # If a streaming credential provider has pushed a new token.
+        self._used_at[node] = now
+        return connection
 
     def _write(self, key: str, command: Sequence[Any]) -> Any:
-        if self._reply_is_unread:  # It would be taken for this command's.
+        # An unread reply would be taken for this command's.
+        if self._reply_is_unread or time.monotonic() > self._renew_at:
             self.close()
-        node, pool = self._locate(key)
-        if node not in self._connections:
-            self._connections[node] = pool.get_connection()
-        self._connections[node].send_command(*command)
-        return self._connections[node]
+        connection = self._connection_to(*self._nodes.holder_of(key))
+        connection.send_command(*command)
+        return connection
 
     def _send(self, key: str, command: Sequence[Any]) -> Any:
-        return self._write(key, command).read_response()
+        try:
+            return self._write(key, command).read_response()
+        except exceptions.MovedError:
+            raise
+        except exceptions.AskError as ask:  # The key's slot is migrating.
+            if not self.settings.cluster:
+                raise
+            connection = self._connection_to(*self._nodes.node_at(ask.host, ask.port))
+        connection.send_command("ASKING")
+        connection.read_response()
+        connection.send_command(*command)
+        return connection.read_response()
 
     def _failed(self, error: Exception) -> BrokerError:
         translated = _translate(error)
         # Inside a script, a demoted primary's refusal is an ordinary error.
         if isinstance(translated, BrokerUnavailable) or "READONLY" in str(error):
             self.close()
+        self.keys_are_apart |= isinstance(translated, KeysApart)
         return translated
 
     def call(self, key: str, *command: Any) -> Any:
@@ -165,11 +159,10 @@ class Broker:
         try:
             try:
                 return self._send(key, command)
-            except exceptions.MovedError:
-                # Redis did not run the command, so it is safe to send it to the new owner.
+            except _NOT_RUN:  # It is safe to send again, to the new owner or with a new token.
                 self.close()
                 return self._send(key, command)
-        except _ERRORS as error:
+        except ERRORS as error:
             raise self._failed(error) from error
 
     def run(self, script: str, keys: Sequence[str], *arguments: Any) -> Any:
@@ -188,51 +181,48 @@ class Broker:
             self._reply_is_unread = False
             try:
                 return connection.read_response()
-            except (exceptions.NoScriptError, exceptions.MovedError):  # It has not run.
+            except (exceptions.NoScriptError, exceptions.AskError, *_NOT_RUN):
                 return self.run(script, keys, *arguments)
-            except _ERRORS as error:
+            except ERRORS as error:
                 raise self._failed(error) from error
 
         command = ("EVALSHA", _script(script)[1], len(keys), *keys, *arguments)
         try:
             connection = self._write(keys[0], command)
-        except _ERRORS as error:
+        except ERRORS as error:
             raise self._failed(error) from error
         self._reply_is_unread = True
         return reply
 
     def reaches_cluster(self) -> bool:
         try:
-            self._locate("")
-        except _ERRORS:
+            self._nodes.holder_of("")
+        except ERRORS:
             return False
         return True
 
     def call_each_primary(self, *command: Any) -> list[Any]:
-        if not self.settings.cluster:
-            return [self.call("", *command)]
         try:
-            self._locate("")
-            pools = [self._client.get_redis_connection(n) for n in self._client.get_primaries()]
-            connections = [pool.connection_pool.get_connection() for pool in pools]
+            connections = [self._connection_to(*node) for node in self._nodes.primaries()]
             for connection in connections:
                 connection.send_command(*command)
             return [connection.read_response() for connection in connections]
-        except _ERRORS as error:
-            raise _translate(error) from error
-        finally:
+        except ERRORS as error:
             self.close()
+            raise _translate(error) from error
 
     def start_peeking(self, keys: Sequence[str]) -> None:
         """One read cannot span Cluster slots, so watch each key on a connection of its own."""
         try:
             for key in set(keys) - self._peeking:
+                if key in self._peeks and _was_closed(self._peeks[key]):
+                    self._peeks.pop(key).disconnect()
                 if key not in self._peeks:
-                    self._peeks[key] = self._locate(key)[1].get_connection()
+                    self._peeks[key] = self._nodes.holder_of(key)[1].get_connection()
                 command = ("XREAD", "COUNT", 1, "BLOCK", 30_000, "STREAMS", key, "$")
                 self._peeks[key].send_command(*command)
                 self._peeking.add(key)
-        except _ERRORS as error:
+        except ERRORS as error:
             raise self._failed(error) from error
 
     def wait_for_peek(self, seconds: float) -> None:
@@ -243,6 +233,8 @@ class Broker:
                 for ready, _ in selector.select(seconds):
                     self._peeking.discard(ready.data)
                     self._peeks[ready.data].read_response()
-        except _ERRORS as error:
+        except exceptions.AskError:  # Or MOVED. The caller's next read finds the key.
+            time.sleep(min(seconds, _PAUSE_WHILE_MIGRATING))
+        except ERRORS as error:
             self.close()
             raise _translate(error) from error

@@ -71,8 +71,7 @@ class GroupReader:
     def read(self, count: int) -> Iterator[Entry]:
         """Up to `count` entries and about `BYTES_PER_READ`, without waiting. Take them all."""
         keys = list(self._turns)
-        # One script cannot span Cluster slots.
-        for some in [[key] for key in keys] if self.broker.settings.cluster else [keys]:
+        for some in [[key] for key in keys] if self.broker.keys_are_apart else [keys]:
             reached = 0
             for place, entries in self._read_pages([key.name for key in some], count):
                 partition, reached = some[place - 1].partition, place
@@ -98,7 +97,7 @@ class GroupReader:
     def wait(self, count: int, seconds: float) -> list[Entry]:
         """Block until an entry comes. Return about `count` at most."""
         partitions = {key.name.encode(): key.partition for key in self.keys.values()}
-        if self.broker.settings.cluster and len(partitions) > 1:
+        if self.broker.keys_are_apart and len(partitions) > 1:
             self.broker.start_peeking([key.name for key in self.keys.values()])
             if entries := list(self.read(count)):
                 return entries

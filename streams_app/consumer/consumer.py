@@ -24,7 +24,7 @@ from streams_app.core.outages import LONGEST_WAIT
 from streams_app.core.polling import Polling
 from streams_app.db.clock import database_now
 from streams_app.db.errors import is_lock_error
-from streams_app.errors import BrokerError, GroupMissing
+from streams_app.errors import BrokerError, GroupMissing, KeysApart
 
 BURST_PAUSE, PAUSED_WAIT = 0.02, 0.25
 BURST_WAITS_FOR_RATE = 1.1
@@ -81,6 +81,9 @@ class Consumer:
                 worked |= self.loop.run_round(self.intake)
         except GroupMissing:
             self._group_exists, self._interrupted = False, True
+            return True
+        except KeysApart:  # From now on the broker takes one key at a time.
+            self._interrupted = True
             return True
         return worked or bool(self.intake.in_flight) or self.intake.has_stored
 

@@ -35,7 +35,7 @@ def was_overtaken(alias: str) -> Q:
     )
     settings = get_settings()
     kept = min(settings.keep_processed, settings.keep_business_ids or settings.keep_processed)
-    outlived_evidence = Q(first_dead_at__lt=clock.now() - int(kept * clock.SECOND))
+    outlived_evidence = Q(first_dead_at__lt=clock.ago(kept))
     evidence = Q(Exists(later)) | Q(Exists(replayed)) | outlived_evidence
     unordered = [g for g in registry.groups() if not g.options.ordered]
     return Q(evidence, *(~Q(stream=g.stream.name, group=g.name) for g in unordered))

@@ -1,5 +1,6 @@
 """Instants are whole microseconds since the Unix epoch, which no time zone setting can move."""
 
+import re
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -7,10 +8,18 @@ SECOND = 1_000_000
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 LONGEST_WAIT = 100 * 365 * 86400
 _MICROSECOND = timedelta(microseconds=1)
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_NUMBER = r"\d{1,10}(?:\.\d+)?"
+# A capital M alone may mean months.
+_PART = rf"({_NUMBER}) ?((?i:seconds?|secs?|s|minutes?|mins?|hours?|hrs?|h|days?|d|weeks?|w)|m) ?"
 
 
 def now() -> int:
     return time.time_ns() // 1000
+
+
+def ago(seconds: float) -> int:
+    return now() - int(seconds * SECOND)
 
 
 def to_instant(moment: datetime) -> int:
@@ -28,3 +37,13 @@ def to_seconds(duration: object, name: str) -> float:
     if not 0 <= seconds <= LONGEST_WAIT:
         raise ValueError(f"{name} must be between 0 seconds and 100 years, not {duration!r}.")
     return float(seconds)
+
+
+def parse_duration(text: str) -> float | None:
+    """The seconds in `90`, `90s`, `5 min` or `1h30m`. None if it is no duration."""
+    text = text.strip()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if not re.fullmatch(f"(?:{_PART}){{1,5}}", text):
+        return None
+    return sum(float(n) * _UNITS[unit[0].lower()] for n, unit in re.findall(_PART, text))

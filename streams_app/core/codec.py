@@ -174,6 +174,8 @@ def clean_id(value: object, name: str) -> str:
         raise InvalidEvent(
             f"{name} must be a string, an int or a UUID, not {type(value).__name__}."
         )
+    if isinstance(value, int) and abs(value) >= 10**MAX_ID:  # Python may refuse to print it.
+        raise InvalidEvent(f"{name} has more than {MAX_ID} digits, which is the limit.")
     text = str(value)
     if not text or text.isspace():
         raise InvalidEvent(f"{name} is empty.")

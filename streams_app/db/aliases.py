@@ -29,6 +29,14 @@ def has_table(alias: str, model: type[Model] = OutboxEvent) -> bool:
     return model._meta.db_table in connections[alias].introspection.table_names()
 
 
+def is_known_outbox(alias: str) -> bool:
+    """Quick enough for `publish`: a connection is asked until it has said yes once."""
+    connection = connections[alias]
+    if not vars(connection).get("streams_has_outbox"):
+        vars(connection)["streams_has_outbox"] = alias in candidate_aliases() and has_table(alias)
+    return vars(connection)["streams_has_outbox"]
+
+
 def has_writable_outbox(alias: str) -> bool:
     """False for a replica or a read-only user, and for a database that was never migrated."""
     connection = connections[alias]

@@ -15,6 +15,7 @@ LOCK_WAIT = 1
 WORKER_OWNED = "STREAMS_WORKER_OWNED"
 """Set in the settings of a worker's own connections, which serve no request and no pool."""
 PROCESSED = ProcessedEvent._meta.db_table
+SKIP_APPLIED = "ON CONFLICT (business_hash, scope_hash) DO NOTHING"
 
 
 class DedupRow(NamedTuple):
@@ -42,13 +43,17 @@ def idle_limit(timeout: float, users_limit: float) -> float:
     return min(timeout + 2, users_limit or math.inf)
 
 
+def has_session_value(connection: Any) -> bool:
+    session = getattr(connection, "streams_session", [None])[0]
+    return session is not None and session is connection.connection
+
+
 def once_per_session(connection: Any, read: Callable[[Any], T]) -> T:
     """Remember what `read` says of the session's settings, before we have changed any."""
-    session, value = getattr(connection, "streams_session", (None, None))
-    if session is None or session is not connection.connection:
+    if not has_session_value(connection):
         value = read(connection)
         connection.streams_session = (connection.connection, value)
-    return value  # type: ignore[return-value]
+    return connection.streams_session[1]
 
 
 class Dialect(ABC):
@@ -95,6 +100,10 @@ class Dialect(ABC):
         """Let user code inside such a transaction wait for locks as it usually would."""
         return
 
+    def limit_lock_wait(self, connection: Any) -> str:
+        """A condition for the relay's next statement, which then waits only briefly for a lock."""
+        return "TRUE"
+
     def restore_session(self, connection: Any) -> None:
         """Undo any limit that outlives its transaction."""
         return
@@ -114,10 +123,8 @@ class Dialect(ABC):
         return inserted == len(rows)
 
     def _dedup_template(self, connection: Any) -> str:
-        return (
-            f"INSERT INTO {PROCESSED} ({self.columns(DEDUP_COLUMNS)}) VALUES {{}} "
-            "ON CONFLICT (business_hash, scope_hash) DO NOTHING"
-        )
+        columns = self.columns(DEDUP_COLUMNS)
+        return f"INSERT INTO {PROCESSED} ({columns}) VALUES {{}} {SKIP_APPLIED}"
 
     def table_of(self, values: Sequence[int]) -> str:
         """For a FROM: the table `listed`, with these values in its column `n`."""

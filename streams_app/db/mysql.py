@@ -1,4 +1,4 @@
-"""MySQL and MariaDB. Only MariaDB can limit one statement's wait, or an idle transaction."""
+"""MySQL and MariaDB. Limits are set for the session, so they have to be undone."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from streams_app.db.dialect import (
     DedupRow,
     Dialect,
     Shared,
+    has_session_value,
     idle_limit,
     once_per_session,
 )
@@ -30,17 +31,36 @@ def _code(error: BaseException) -> object:
     return error.args[0] if isinstance(error, DatabaseError) and error.args else None
 
 
-class _IdleLimit:
-    """A session's `idle_transaction_timeout`: the user's, and the one in force."""
+class _Limits:
+    """A session's limits on idling and on waiting for a lock: the user's, and those in force."""
 
     def __init__(self, connection: Any) -> None:
-        (row,) = fetch(connection, "SELECT @@session.idle_transaction_timeout")
-        self.users = self.current = int(row[0])
+        # MySQL cannot limit an idle transaction alone.
+        idle = "idle_transaction_timeout" if connection.mysql_is_mariadb else "wait_timeout"
+        self.names = (idle, "innodb_lock_wait_timeout")
+        (row,) = fetch(connection, "SELECT @@session.{}, @@session.{}".format(*self.names))
+        self.users = self.current = (int(row[0]), int(row[1]))
 
-    def set(self, connection: Any, seconds: int) -> None:
-        if seconds != self.current:
-            execute(connection, f"SET SESSION idle_transaction_timeout = {seconds:d}")
-            self.current = seconds
+    def set(self, connection: Any, idle: int, lock: int) -> None:
+        if (idle, lock) != self.current:
+            execute(connection, "SET SESSION {} = %s, {} = %s".format(*self.names), (idle, lock))
+            self.current = (idle, lock)
+
+
+def _limit(connection: Any, timeout: float, lock: int | None) -> None:
+    limits = once_per_session(connection, _Limits)
+    idle = min(math.ceil(idle_limit(timeout, limits.users[0])), _LONGEST_IDLE)
+    limits.set(connection, idle, lock or limits.users[1])
+
+
+def table_charsets(connection: Any) -> set[str]:
+    """Of our tables or, before they exist, the one that they would get."""
+    question = (
+        "SELECT DISTINCT character_set_name FROM information_schema.columns "
+        "WHERE table_schema = DATABASE() AND table_name LIKE %s AND data_type = 'varchar'"
+    )
+    rows = fetch(connection, question, ["streams\\_app\\_%"])
+    return {name for (name,) in rows or fetch(connection, "SELECT @@character_set_database")}
 
 
 class MySQL(Dialect):
@@ -50,7 +70,9 @@ class MySQL(Dialect):
     largest_stored_entry = 2 * MIB
 
     def may_write(self, connection: Any, table: str) -> bool:
-        if fetch(connection, "SELECT @@global.read_only NOT IN ('0', 'OFF')")[0][0]:
+        # A managed reader, such as Aurora's, has only the second of these set.
+        flags = fetch(connection, "SELECT @@global.read_only, @@global.innodb_read_only")[0]
+        if any(str(flag) not in ("0", "OFF") for flag in flags):
             return False
         try:
             execute(connection, f"INSERT INTO {table} SELECT * FROM {table} WHERE 0")
@@ -74,20 +96,29 @@ class MySQL(Dialect):
             other.query(f"KILL {connection.connection.thread_id():d}")
 
     def set_limits(self, connection: Any, timeout: float) -> None:
-        if connection.mysql_is_mariadb:
-            limit = once_per_session(connection, _IdleLimit)
-            limit.set(connection, min(math.ceil(idle_limit(timeout, limit.users)), _LONGEST_IDLE))
+        _limit(connection, timeout, LOCK_WAIT * 3)
+
+    def restore_lock_wait(self, connection: Any) -> None:
+        limits = once_per_session(connection, _Limits)
+        limits.set(connection, limits.current[0], limits.users[1])
 
     def restore_session(self, connection: Any) -> None:
-        if connection.connection is not None and connection.mysql_is_mariadb:
-            limit = once_per_session(connection, _IdleLimit)
-            limit.set(connection, limit.users)
+        if has_session_value(connection):
+            limits = once_per_session(connection, _Limits)
+            limits.set(connection, *limits.users)
+
+    def limit_lock_wait(self, connection: Any) -> str:
+        limits = once_per_session(connection, _Limits)
+        limits.set(connection, limits.current[0], LOCK_WAIT)
+        return "TRUE"
 
     def insert_dedup(
         self, connection: Any, rows: Sequence[DedupRow], shared: Shared, timeout: float
     ) -> bool:
-        self.set_limits(connection, timeout)
-        return super().insert_dedup(connection, rows, shared, timeout)
+        _limit(connection, timeout, None if connection.mysql_is_mariadb else LOCK_WAIT)
+        inserted = super().insert_dedup(connection, rows, shared, timeout)
+        self.restore_lock_wait(connection)
+        return inserted
 
     def _dedup_template(self, connection: Any) -> str:
         insert = f"INSERT IGNORE INTO {PROCESSED} ({self.columns(DEDUP_COLUMNS)}) VALUES {{}}"

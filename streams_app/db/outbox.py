@@ -37,7 +37,9 @@ def insert_outbox(connection: Connection, rows: Sequence[Sequence[Any]]) -> None
 def _holds_lease(connection: Connection, *, lock: bool) -> str:
     # The lock makes a takeover wait for this statement, so the new relay sees all of its effect.
     suffix = " FOR UPDATE" if lock and connection.features.has_select_for_update else ""
-    return f"EXISTS (SELECT 1 FROM {LEASE} WHERE name = 'relay' AND token = %s{suffix})"
+    held = f"EXISTS (SELECT 1 FROM {LEASE} WHERE name = 'relay' AND token = %s{suffix})"
+    # Someone's lock on one stream's rows must not stop the relay of the others.
+    return f"{dialect_of(connection).limit_lock_wait(connection)} AND {held}" if lock else held
 
 
 def holds_relay_lease(alias: str, token: str) -> RawSQL:

@@ -12,6 +12,7 @@ from streams_app.db.dialect import (
     DEDUP_COLUMNS,
     LOCK_WAIT,
     PROCESSED,
+    SKIP_APPLIED,
     WORKER_OWNED,
     DedupRow,
     Dialect,
@@ -39,8 +40,7 @@ class _Session(NamedTuple):
 
 def _insert(rows: str) -> str:
     columns = PostgreSQL().columns(DEDUP_COLUMNS)
-    ignore = "ON CONFLICT (business_hash, scope_hash) DO NOTHING"
-    return f"INSERT INTO {PROCESSED} ({columns}) {rows} {ignore}"
+    return f"INSERT INTO {PROCESSED} ({columns}) {rows} {SKIP_APPLIED}"
 
 
 def _read_session(connection: Any) -> _Session:
@@ -145,6 +145,9 @@ class PostgreSQL(Dialect):
     def restore_lock_wait(self, connection: Any) -> None:
         users = once_per_session(connection, _read_session).lock
         execute(connection, f"SELECT {_set(_LOCK, users)}")
+
+    def limit_lock_wait(self, connection: Any) -> str:
+        return f"(SELECT {_set(_LOCK, LOCK_WAIT)}) <> ''"
 
     def has_aborted(self, connection: Any) -> bool:
         session = connection.connection

@@ -8,13 +8,10 @@ from datetime import UTC, date, datetime, time, timedelta
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 
+from streams_app.core.clock import parse_duration
 from streams_app.errors import Refused
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_DURATION = re.compile(
-    r"(\d{1,9}(?:\.\d+)?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?)",
-    re.IGNORECASE,
-)
+_DAYS_AGO = {"today": 0, "yesterday": 1}
 
 
 def whole_number(least: int, most: int = 10**15) -> Callable[[str], int]:
@@ -27,11 +24,16 @@ def whole_number(least: int, most: int = 10**15) -> Callable[[str], int]:
     return parse
 
 
+def _refuse_months(text: str) -> None:
+    if re.fullmatch(r"[\d. ]+M( ago)?", text.strip()):
+        raise ArgumentTypeError(f"{text!r} may mean minutes or months; write it as 1m or as 30d")
+
+
 def seconds(text: str) -> float:
-    found = _DURATION.fullmatch(text.strip()) or _DURATION.fullmatch(text.strip() + "s")
-    if not found:
-        raise ArgumentTypeError(f"{text!r} is not a duration such as 90, 90s, 5m, 2h or 1d")
-    return float(found[1]) * _UNITS[found[2][0].lower()]
+    _refuse_months(text)
+    if (found := parse_duration(text)) is None:
+        raise ArgumentTypeError(f"{text!r} is not a duration such as 90, 90s, 5m, 1h30m or 1d")
+    return found
 
 
 def megabytes(text: str) -> int:
@@ -43,18 +45,24 @@ def megabytes(text: str) -> int:
 
 def _moment(text: str, time_of_day: time) -> datetime:
     text = text.strip()
+    _refuse_months(text)
+    ago = parse_duration(text.removesuffix(" ago")) if text[-1:].isalpha() else None
     try:
-        if _DURATION.fullmatch(ago := text.removesuffix(" ago")):
-            return datetime.now(UTC) - timedelta(seconds=seconds(ago))
-        if len(text) <= len("2027-01-31"):
+        if ago is not None or text.lower() == "now":
+            return datetime.now(UTC) - timedelta(seconds=ago or 0)
+        if text.lower() in _DAYS_AGO:
+            day = timezone.localtime(datetime.now(UTC)).date()
+            moment = datetime.combine(day - timedelta(_DAYS_AGO[text.lower()]), time_of_day)
+        elif len(text) <= len("2027-01-31"):
             moment = datetime.combine(date.fromisoformat(text), time_of_day)
         else:
             text = text.upper().replace(" UTC", "Z")
             moment = parse_datetime(text) or datetime.fromisoformat(text)
+        moment.replace(tzinfo=moment.tzinfo or timezone.get_current_timezone()).astimezone(UTC)
     except (ValueError, OverflowError):
         raise ArgumentTypeError(
             f"{text!r} is not a time such as 2027-01-31, '2027-01-31 09:30', "
-            "2027-01-31T09:30:00Z, or 2h for two hours ago"
+            "2027-01-31T09:30:00Z, yesterday, or 2h for two hours ago"
         ) from None
     if timezone.is_aware(moment):
         return moment

@@ -3,16 +3,19 @@
 import os
 from collections.abc import Sequence
 from contextvars import ContextVar
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.db import connections, router, transaction
+from django.db.models import QuerySet
+from django.db.transaction import TransactionManagementError
 from django.utils import timezone
 
 from streams_app.core import chunks, clock, codec, middleware
 from streams_app.core.codec import Message
 from streams_app.core.declarations import StreamOptions
 from streams_app.core.hashing import hash64
+from streams_app.db import aliases
 from streams_app.db.clock import database_now
 from streams_app.db.outbox import insert_outbox
 from streams_app.db.statements import BYTES_PER_STATEMENT, ROWS_PER_STATEMENT
@@ -29,8 +32,38 @@ handler_alias: ContextVar[str | None] = ContextVar("streams_app_handler_alias", 
 """Set while a handler runs, so that what it publishes joins its transaction."""
 
 
+def _has_transaction(connection: Any) -> bool:
+    if connection.in_atomic_block:
+        # Those of a TestCase are on every alias, and production has none of them.
+        return not all(block._from_testcase for block in connection.atomic_blocks)
+    return connection.connection is not None and not connection.autocommit
+
+
+def _open_aliases() -> list[str]:
+    return [c.alias for c in connections.all(initialized_only=True) if _has_transaction(c)]
+
+
+def _ambiguous(reason: str) -> TransactionManagementError:
+    return TransactionManagementError(
+        f"{reason}, so a rollback would not undo this. Pass using= to choose the database."
+    )
+
+
 def choose_alias(using: str | None) -> str:
-    return using or handler_alias.get() or router.db_for_write(OutboxEvent)
+    """Without `using`, never outside the transaction that is open."""
+    if using:
+        return using
+    usual = handler_alias.get() or router.db_for_write(OutboxEvent)
+    if len(connections.settings) == 1:
+        return usual
+    found = _open_aliases()
+    if not found or usual in found:
+        return usual
+    if len(found) > 1:
+        raise _ambiguous(f"Transactions are open on {' and '.join(map(repr, found))}")
+    if not aliases.is_known_outbox(found[0]):
+        raise _ambiguous(f"The open transaction is on {found[0]!r}, which has no outbox table")
+    return found[0]
 
 
 def new_event_id() -> str:
@@ -89,6 +122,8 @@ def due_time(now: int, delay: timedelta | float | None, at: datetime | None) -> 
         raise InvalidEvent("at has no time zone. Use django.utils.timezone.make_aware().")
     else:
         due = clock.to_instant(at)
+        if due > clock.to_instant(datetime.max.replace(tzinfo=UTC)):
+            raise InvalidEvent("at is after the year 9999 in UTC.")
     return due if due > now else None
 
 
@@ -149,14 +184,26 @@ def withdraw(rows: "Any") -> list[int]:
     return ids
 
 
-def cancel(alias: str, stream: str, event_type: str, business_id: object) -> bool:
-    text = codec.clean_id(business_id, "business_id")
+def _delayed(alias: str, stream: str, event_type: str, business_id: str) -> "QuerySet[OutboxEvent]":
     outbox = OutboxEvent.objects.using(alias)
+    # Filtering on the hash alone keeps every database on its index, and the match exact.
+    same_id = outbox.filter(business_hash=hash64(business_id))
+    wanted = (stream, event_type, business_id, State.SCHEDULED)
+    rows = same_id.values_list("id", "stream", "type", "business_id", "state")
+    return outbox.filter(id__in=[row[0] for row in rows if row[1:] == wanted])
+
+
+def cancel(using: str | None, stream: str, event_type: str, business_id: object) -> bool:
+    """Without `using`, look in every outbox: `publish` may have joined any transaction."""
+    text, alias = codec.clean_id(business_id, "business_id"), choose_alias(using)
     with transaction.atomic(using=alias, savepoint=False):
         take_write_lock(connections[alias])
-        # Filtering on the hash alone keeps every database on its index, and the match exact.
-        same_id = outbox.filter(business_hash=hash64(text))
-        wanted = (stream, event_type, text)
-        rows = same_id.values_list("id", "stream", "type", "business_id")
-        ids = [row[0] for row in rows if row[1:] == wanted]
-        return bool(ids and withdraw(outbox.filter(id__in=ids)))
+        if withdraw(_delayed(alias, stream, event_type, text)):
+            return True
+    searched = not using and len(connections.settings) > 1
+    for other in aliases.outbox_aliases(skip_on=(AssertionError,)) if searched else ():
+        if other != alias and (rows := _delayed(other, stream, event_type, text)).exists():
+            if (found := _open_aliases()) and other not in found:
+                raise _ambiguous(f"The event is on {other!r}, where no transaction is open")
+            return bool(withdraw(rows))
+    return False

@@ -61,6 +61,12 @@ class _Slot:
         # Our own statement comes first there, and an outage costs the event nothing.
         self.connections[main_alias].health_check_done = True
 
+    def restore_sessions(self) -> None:
+        """With our limit on idling, MySQL would close a connection that is only waiting here."""
+        for connection in self.connections.values():
+            if connection.vendor in DIALECTS and not connection.in_atomic_block:
+                DIALECTS[connection.vendor].restore_session(connection)
+
     def close(self) -> None:
         for connection in self.connections.values():
             close(connection)
@@ -90,6 +96,7 @@ class ConnectionPool:
             for name, connection in slot.connections.items():
                 connections[name] = connection
             yield
+            slot.restore_sessions()
         except DATABASE_ERRORS as error:
             if not is_lock_error(error):  # What cut these has probably cut the idle ones too.
                 slot.close()

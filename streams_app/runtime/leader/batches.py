@@ -4,13 +4,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from streams_app.core import clock
-
 BATCH = 1000
-
-
-def ago(seconds: float) -> int:
-    return clock.now() - int(seconds * clock.SECOND)
 
 
 def delete_batch(rows: "QuerySet[Any]") -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from streams_app.broker import Broker, KeyState, StreamKey
 from streams_app.conf import get_settings
+from streams_app.core.clock import ago
 from streams_app.core.entries import position_at
 from streams_app.db import catalog
 from streams_app.db.aliases import outbox_aliases
@@ -13,7 +14,7 @@ from streams_app.errors import BrokerError, BrokerUnavailable
 from streams_app.models import StreamRecord
 from streams_app.outbox.cursor import learn_groups
 from streams_app.runtime.leader import prune_dedup, prune_outbox, prune_records, trim_stream
-from streams_app.runtime.leader.batches import BATCH, ago
+from streams_app.runtime.leader.batches import BATCH
 
 logger = logging.getLogger("streams_app")
 

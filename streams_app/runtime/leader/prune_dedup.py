@@ -6,12 +6,13 @@ from contextlib import suppress
 from streams_app.broker import StreamKey
 from streams_app.conf import get_settings
 from streams_app.core import clock, codec
+from streams_app.core.clock import ago
 from streams_app.core.declarations import registry
 from streams_app.core.entries import id_instant
 from streams_app.errors import InvalidEvent
 from streams_app.models import FailedEvent, OutboxEvent, ProcessedEvent
 from streams_app.outbox.cursor import sent_rows
-from streams_app.runtime.leader.batches import ago, delete_batch
+from streams_app.runtime.leader.batches import delete_batch
 
 CLOCK_SKEW = 3600 * clock.SECOND
 

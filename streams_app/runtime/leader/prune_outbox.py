@@ -1,10 +1,11 @@
 """Delete old outbox rows that will never be sent again."""
 
 from streams_app.conf import get_settings
+from streams_app.core.clock import ago
 from streams_app.core.entries import position_at
 from streams_app.models import Lane, OutboxEvent
 from streams_app.outbox.cursor import sent_rows
-from streams_app.runtime.leader.batches import ago, delete_batch
+from streams_app.runtime.leader.batches import delete_batch
 
 
 def prune_sent(alias: str, stream: str, partition: int, acknowledged: int | None) -> bool:

@@ -2,10 +2,10 @@
 
 from streams_app.broker import KeyState, StreamKey
 from streams_app.conf import get_settings
+from streams_app.core.clock import ago
 from streams_app.core.entries import position_at, to_position
 from streams_app.models import Lane, StreamRecord
 from streams_app.outbox.cursor import sent_rows
-from streams_app.runtime.leader.batches import ago
 
 
 def trim(
