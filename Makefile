@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 3
 
-.PHONY: demo test lint test-all chaos bench
+.PHONY: demo test lint test-all chaos chaos-long bench
 
 .venv/ready: requirements.txt pyproject.toml
 	@tools/ensure.sh venv $(PYTHON)
@@ -32,6 +32,10 @@ test-all: test
 chaos: .venv/ready
 	@tools/ensure.sh redis postgres pgrep
 	$(BIN)/python -m tests.chaos
+
+chaos-long: .venv/ready
+	@tools/ensure.sh redis postgres pgrep
+	$(BIN)/python -m tests.chaos long
 
 bench: .venv/ready
 	@tools/ensure.sh redis postgres pgrep

@@ -1,3 +1,4 @@
+import logging
 from importlib.util import find_spec
 from typing import Any
 
@@ -35,8 +36,12 @@ class StreamsAppConfig(AppConfig):
 def _record_declarations(using: str, **kwargs: Any) -> None:
     """From here on nothing that a new group needs is trimmed, though it has no worker yet."""
     from streams_app.core.declarations import registry
-    from streams_app.db import aliases, catalog
-    from streams_app.models import GroupRecord
+    from streams_app.db import aliases, identity, registration
+    from streams_app.models import DatabaseToken
 
-    if using == aliases.home_alias() and aliases.has_table(using, GroupRecord):
-        catalog.record_declarations(registry.groups(), deploying=True)
+    # It is missing on an alias without our tables, and after migrating backwards.
+    if aliases.has_table(using, DatabaseToken):
+        identity.token_of(using)  # So that every backup from now on has it.
+        if using == aliases.home_alias():
+            for refusal in registration.record_declarations(registry.groups(), deploying=True):
+                logging.getLogger("streams_app").warning("%s", refusal)

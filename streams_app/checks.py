@@ -80,6 +80,17 @@ def _check_group(group: Group) -> Iterator[CheckMessage]:
                 hint="Move it to an ordered group.",
                 id="streams_app.E010",
             )
+    if (old := group.options.renamed_from) and any(
+        other is not group
+        and other.stream == group.stream
+        and old in (other.name, other.options.renamed_from)
+        for other in registry.all_groups()
+    ):
+        yield Error(
+            f"Group {group} is renamed from {old!r}, which another group still is or claims to be.",
+            hint="Only one group can inherit a position. Move the old group's handlers to it.",
+            id="streams_app.E002",
+        )
     alias = group.options.using
     if alias not in settings.DATABASES or not router.allow_migrate_model(alias, ProcessedEvent):
         yield Error(

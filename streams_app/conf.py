@@ -1,5 +1,6 @@
 """`settings.STREAMS`, validated."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -59,6 +60,14 @@ class Settings:
     @property
     def heartbeat_every(self) -> float:
         return min(self.claim_after / 4, 5.0)
+
+    @property
+    def shortest_memory(self) -> float:
+        """Seconds for which every dedup row is kept."""
+        return min(
+            self.keep_processed,
+            math.inf if self.keep_business_ids is None else self.keep_business_ids,
+        )
 
     @property
     def relay_lease(self) -> float:

@@ -51,6 +51,10 @@ class Overtaken(Exception):
     """A replay did not run, because a later event of its key had been applied meanwhile."""
 
 
+class NotInOutbox(Exception):
+    """An entry's outbox row is gone, so the database has lost the transaction that wrote it."""
+
+
 class MovedByOperator(Exception):
     """An operator made the event a dead letter."""
 
@@ -83,5 +87,17 @@ class KeysApart(BrokerError):
     """The command's keys are on different shards."""
 
 
-class GroupMissing(BrokerError):
+class GroupChanged(BrokerError):
+    """The group was rewound or taken over, so what a consumer had read is void."""
+
+
+class GroupMissing(GroupChanged):
     """The consumer group, or its whole stream, is not in Redis."""
+
+
+class GroupRefused(BrokerError):
+    """This database may not serve the group, until an operator decides."""
+
+
+class GroupInUse(GroupRefused):
+    """Another server of the same database was in use a moment ago. It may have failed since."""

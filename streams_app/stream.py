@@ -248,13 +248,21 @@ class Stream:
         using: str = "default",
         *,
         breaker: bool = True,
+        renamed_from: str | None = None,
     ) -> None:
         """Set a group's options. A group that is only named by handlers has the defaults."""
         require(start in ("oldest", "new"), f'start must be "oldest" or "new", not {start!r}.')
         require(ordered or not strict, "strict=True keeps order, so it needs ordered=True.")
         require(isinstance(breaker, bool), f"breaker must be True or False, not {breaker!r}.")
+        if renamed_from is not None:
+            require_name(renamed_from, "group")
         options = GroupOptions(
-            start=start, ordered=ordered, strict=strict, using=using, breaker=breaker
+            start=start,
+            ordered=ordered,
+            strict=strict,
+            using=using,
+            breaker=breaker,
+            renamed_from=renamed_from,
         )
         group = registry.declare_group(self.options, name)
         require(

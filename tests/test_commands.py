@@ -10,7 +10,7 @@ from django.core.management import CommandError
 from streams_app import Stream
 from streams_app.management import arguments
 from streams_app.models import DeadLetter, FailedEvent, OperatorAction
-from streams_app.operations import status
+from streams_app.operations import positions
 from tests.world import publish_numbers
 from tools.processes import wait_for
 
@@ -25,7 +25,7 @@ def problem_codes(world, *options):
 
 @pytest.mark.parametrize(("read", "counted_exactly"), [(30, 20_000), (30, 100), (2400, 200)])
 def test_the_backlog_is_true_even_after_trimming(world, monkeypatch, read, counted_exactly):
-    monkeypatch.setattr(status, "COUNTED_EXACTLY", counted_exactly)
+    monkeypatch.setattr(positions, "COUNTED_EXACTLY", counted_exactly)
     publish_numbers(world.declare(), range(2500))
     world.relay()
     world.strand(read)

@@ -57,6 +57,28 @@ class PostgreSQL(Server):
             host=HOST, port=self.port, user="postgres", dbname=name, autocommit=True
         )
 
+    def back_up(self, *, replica: bool = False) -> "PostgreSQL":
+        """A server that is yet to be started, with a copy of this one's files."""
+        copy = PostgreSQL(*self.settings, durable=True)
+        options = ["-c", "fast", "--no-sync", "--no-manifest", *(["-R"] if replica else [])]
+        address = ("-h", HOST, "-p", self.port, "-U", "postgres")
+        copy.run(self._programs / "pg_basebackup", "-D", "data", *address, *options)
+        return copy
+
+    def replace_with(self, other: "PostgreSQL") -> None:
+        """Crash, and come back at the same address with the other's files."""
+        self.stop()
+        other.stop()
+        (self.folder / "data").rename(other.folder / "replaced")
+        (other.folder / "data").rename(self.folder / "data")
+        self.start()
+        other.close()
+
+    def ask(self, sql: str) -> Any:
+        with self.connect() as connection:
+            cursor = connection.execute(sql)
+            return cursor.description and (cursor.fetchone() or [None])[0]
+
     def answers(self) -> bool:
         try:
             self.connect().close()

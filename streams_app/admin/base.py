@@ -14,6 +14,7 @@ from django.urls import URLPattern, path, reverse
 from django.utils import timezone
 
 from streams_app.core.text import mask, printable, shorten
+from streams_app.db import registration
 from streams_app.operations import payloads
 
 PAGE_TIMEOUT = 2.0
@@ -63,6 +64,7 @@ class StreamsAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         def checked(request: HttpRequest, **kwargs: Any) -> HttpResponse:
             if not (self.has_view_permission(request) and self.may(request, verb)):
                 raise PermissionDenied
+            registration.recall()
             return view(request, **kwargs)
 
         url_name = f"streams_app_{self.opts.model_name}_{name}"

@@ -14,6 +14,7 @@ from django.utils.translation import gettext_lazy
 from streams_app.admin import tables
 from streams_app.admin.base import actor, show_payload, show_time
 from streams_app.consumer.overtaking import overtaken
+from streams_app.core.declarations import registry
 from streams_app.core.text import mask, printable, shorten
 from streams_app.errors import Refused
 from streams_app.models import FailedEvent
@@ -40,7 +41,7 @@ class FailureAdmin(tables.TableAdmin):
 
     def details(self, request: HttpRequest, row: FailedEvent) -> dict[str, Any]:
         facts = [
-            (_("Group"), f"{row.stream}/{row.group}"),
+            (_("Group"), registry.label(row.stream, row.group)),
             (_("Error"), row.error),
             (_("Cause"), row.cause),
             (_("Attempts"), str(row.attempts)),
@@ -153,9 +154,12 @@ class DeadLetterAdmin(FailureAdmin):
             for name in ("stream", "group")
             if name in request.GET
         }
+        if "group" in scope:
+            rows = dead_letters.of_group(rows, scope.pop("group"))
         causes = list(dead_letters.causes(rows.filter(**scope))[:MOST_CAUSES])
         errors = dict(rows.filter(id__in=[c["example"] for c in causes]).values_list("id", "error"))
         for cause in causes:
+            cause["group"] = registry.shown_name(cause["stream"], cause["group"])
             query = {name: cause[name] for name in ("stream", "group", "cause")}
             cause["url"] = self.url("deadletter", database=request.GET.get("database"), **query)
             cause["error"] = shorten(errors.get(cause["example"], "").partition("\n")[0], 160)

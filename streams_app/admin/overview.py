@@ -10,13 +10,14 @@ from django.shortcuts import redirect
 from django.urls import URLPattern
 from django.utils.translation import gettext as _
 
-from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, actor
+from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, actor, show_time
 from streams_app.broker import Broker
-from streams_app.conf import get_settings
+from streams_app.core.declarations import registry
 from streams_app.db import counters
 from streams_app.db.aliases import home_alias
 from streams_app.errors import Refused
 from streams_app.operations import groups, health, status
+from streams_app.operations.figures import GroupStatus
 
 CHART_HEIGHT = 24
 _NOTHING = [0] * counters.HOUR
@@ -46,7 +47,8 @@ class OverviewAdmin(StreamsAdmin):
         with Broker(PAGE_TIMEOUT) as broker:
             now = status.collect(broker)
         hour = counters.last_hour()
-        problems = health.problems(now, health.Thresholds(age=get_settings().alert_age))
+        verdict = health.judge(now)
+        problems = verdict.problems
         rows = {
             f"{g.stream}/{g.name}": self._group_row(request, g, hour, problems) for g in now.groups
         }
@@ -71,9 +73,10 @@ class OverviewAdmin(StreamsAdmin):
             now=now,
             streams=streams,
             problems=[
-                (p, rows[p.subject][links[p.code]] if p.code in links else "") for p in problems
+                (p, show_time(p.since), rows[p.subject][links[p.code]] if p.code in links else "")
+                for p in problems
             ],
-            healthy=not any(problem.urgent for problem in problems),
+            headline=verdict.headline,
             pause_url=self.may(request, "pause") and self.url("overview", "pause"),
             probe_url=self.may(request, "probe") and self.url("overview", "probe"),
             timeline_url=self.url_if_allowed(request, "timeline"),
@@ -82,12 +85,15 @@ class OverviewAdmin(StreamsAdmin):
     def _group_row(
         self,
         request: HttpRequest,
-        group: status.GroupStatus,
+        group: GroupStatus,
         hour: Any,
         problems: list[health.Problem],
     ) -> dict[str, Any]:
+        declared = registry.find_group(group.stream, group.name)
+        counted_as = declared.stored_as if declared else (group.stream, group.name)
+
         def series(outcome: str) -> list[int]:
-            return list(hour.get((group.stream, group.name, outcome), _NOTHING))
+            return list(hour.get((*counted_as, outcome), _NOTHING))
 
         scope: dict[str, Any] = {"stream": group.stream, "group": group.name}
         stored: dict[str, Any] = scope | {
@@ -98,6 +104,7 @@ class OverviewAdmin(StreamsAdmin):
             "status": group,
             "age": health.duration(group.oldest_age),
             "chart": _chart(series("processed"), failed),
+            "audited": show_time(group.audit.last_at),
             "duplicates": sum(series("duplicate")),
             "trouble": {p.code for p in problems if p.subject == f"{group.stream}/{group.name}"},
             "pending_url": self.url_if_allowed(request, "pendingentry", **scope),

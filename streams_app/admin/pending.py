@@ -122,7 +122,7 @@ class PendingEntryAdmin(StreamsAdmin):
             "Its worker is alive and may be running it. Neither action stops a running handler."
         )
         facts = [
-            (_("Group"), printable(f"{address.stream}/{address.group}")),
+            (_("Group"), printable(address.label)),
             (_("Type"), row["type"]),
             (_("Business ID"), row["business_id"]),
             (_("Consumer"), row["consumer"]),

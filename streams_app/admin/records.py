@@ -11,6 +11,7 @@ from django.utils.translation import gettext_lazy
 
 from streams_app.admin import tables
 from streams_app.admin.base import show_payload, show_time
+from streams_app.core.declarations import registry
 from streams_app.core.text import printable, shorten
 from streams_app.models import OperatorAction, OutboxEvent, ProcessedEvent
 from streams_app.operations import waiting
@@ -100,7 +101,7 @@ class ProcessedAdmin(tables.TableAdmin):
 
     def details(self, request: HttpRequest, row: ProcessedEvent) -> dict[str, Any]:
         facts = [
-            (_("Group"), f"{row.stream}/{row.group}"),
+            (_("Group"), registry.label(row.stream, row.group)),
             (_("Event ID"), printable(row.event_id)),
             (_("Processed"), show_time(row.processed_at)),
             (_("Attempt"), str(row.attempt)),

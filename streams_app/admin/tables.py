@@ -18,11 +18,12 @@ from django.utils.translation import gettext_lazy
 
 from streams_app.admin.base import StreamsAdmin, actor, show_business_id
 from streams_app.core import clock
+from streams_app.core.declarations import registry
 from streams_app.core.text import printable, shorten
-from streams_app.db import catalog
+from streams_app.db import registration
 from streams_app.db.aliases import candidate_aliases, home_alias, outbox_aliases
 from streams_app.errors import Refused
-from streams_app.operations.dead_letters import Rows, about
+from streams_app.operations.dead_letters import Rows, about, of_group
 from streams_app.operations.status import all_streams
 
 MOST_COUNTED = 10_000
@@ -78,7 +79,15 @@ class GroupFilter(ValueFilter):
     title, parameter_name = gettext_lazy("group"), "group"
 
     def values(self, rows: Rows) -> Iterable[str]:
-        return catalog.group_records().exclude(registered_at=None).values_list("name", flat=True)
+        return registration.shown_names()
+
+    def queryset(self, request: HttpRequest, queryset: Rows) -> Rows:
+        name = self.value()
+        return (
+            of_group(queryset, name)
+            if name and "\0" not in name
+            else super().queryset(request, queryset)
+        )
 
 
 class TypeFilter(ValueFilter):
@@ -170,7 +179,7 @@ class TableAdmin(StreamsAdmin):
 
     @admin.display(description=gettext_lazy("group"))
     def stream_and_group(self, row: Any) -> str:
-        return f"{row.stream}/{row.group}"
+        return registry.label(row.stream, row.group)
 
     def find_row(self, request: HttpRequest, row_id: int) -> Any:
         row = self.get_queryset(request).defer(None).filter(id=row_id).first()

@@ -7,12 +7,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from streams_app.broker.connection import Broker
-from streams_app.broker.streams import FIRST_ID, PendingInfo, StreamKey, block_milliseconds, to_text
+from streams_app.broker.streams import PendingInfo, StreamKey, block_milliseconds, to_text
 from streams_app.core.chunks import MIB
 from streams_app.core.codec import LONGEST_ORDER_KEY, NATIVE_KEY_FIELDS, flat_key_fields
 from streams_app.core.declarations import StreamOptions
-from streams_app.core.entries import Entry
-from streams_app.errors import BrokerError, GroupMissing
+from streams_app.core.entries import Entry, to_position
+from streams_app.core.notes import Note
+from streams_app.errors import GroupChanged, GroupMissing
 
 RELEASED = "(released)"
 """The consumer that holds released entries until a worker takes them."""
@@ -23,14 +24,28 @@ _ENTRIES_PER_PART = 70
 _PAGE = 1000
 
 
+class Removed(NamedTuple):
+    """What has been taken out of a stream, by position."""
+
+    entries: int = -2
+    head: int = 0
+    last_deleted: int = 0
+
+    @property
+    def through(self) -> int:
+        """Nothing beyond this is missing."""
+        return max(self.head - 1, self.last_deleted)
+
+
 class Summary(NamedTuple):
-    """A group's PEL on one partition."""
+    """A group on one partition."""
 
     pending: int
     own: int
     first_pending: str
     last_pending: str
-    first_in_stream: str
+    note: Note | None
+    removed: Removed
 
 
 class GroupReader:
@@ -41,6 +56,7 @@ class GroupReader:
         self.consumer = consumer
         self.keys: dict[int, StreamKey] = {}
         self._turns: deque[StreamKey] = deque()
+        self._removed: dict[int, Removed] = {}
 
     def _key(self, partition: int) -> StreamKey:
         return self.keys.get(partition) or StreamKey(self.broker, self.stream.name, partition)
@@ -50,21 +66,6 @@ class GroupReader:
             if partition not in self.keys:
                 self.keys[partition] = self._key(partition)
                 self._turns.append(self.keys[partition])
-
-    def create_missing(self) -> list[str]:
-        """Create the group where it is missing, at the start, and name those Redis keys."""
-        created = []
-        for key in self.keys.values():
-            # A full Redis refuses XGROUP CREATE even for a group that exists, so look first.
-            if self.group in key.inspect().groups:
-                continue
-            try:
-                key.call("XGROUP CREATE", self.group, FIRST_ID, "MKSTREAM")
-                created.append(key.name)
-            except BrokerError as error:
-                if "BUSYGROUP" not in str(error):
-                    raise
-        return created
 
     # New entries
 
@@ -127,8 +128,18 @@ class GroupReader:
     # The PEL
 
     def summary(self, partition: int) -> Summary:
-        pending, own, *ids = self._key(partition).run("summary", self.group, self.consumer)
-        return Summary(pending, own, *[(entry_id or b"").decode() for entry_id in ids])
+        known = self._removed.get(partition, Removed())
+        reply = self._key(partition).run("summary", self.group, self.consumer, known.entries)
+        pending, own, first, last, note, *news = reply
+        for entries, *ids in news:
+            known = Removed(entries, *(to_position(id_.decode()) for id_ in ids))
+            self._removed[partition] = known
+        ends = ((first or b"").decode(), (last or b"").decode())
+        return Summary(pending, own, *ends, Note.parse(note), known)
+
+    def forget(self) -> None:
+        """The stream may be another one now."""
+        self._removed.clear()
 
     def owners(self, partition: int, start: str, end: str, count: int) -> list[tuple[str, str]]:
         """One page of the PEL, as entry IDs and their consumers."""
@@ -172,8 +183,19 @@ class GroupReader:
 
     # Entries in flight
 
-    def acknowledge(self, partition: int, ids: Sequence[str]) -> None:
-        self._key(partition).call("XACK", self.group, *map(str.encode, ids))
+    def acknowledge(self, partition: int, ids: Sequence[str], note: Note) -> tuple[int, int]:
+        """Return the checkpoint that Redis now relies on, and the position that is all done."""
+        reply = self._key(partition).run(
+            "acknowledge", self.group, str(note), *map(str.encode, ids)
+        )
+        if reply is None:
+            raise GroupChanged
+        in_force, delivered, oldest = Note.parse(reply[0]), reply[1].decode(), reply[2]
+        assert in_force is not None
+        if not oldest:
+            return in_force.number, to_position(delivered)
+        # A deleted entry may lie just before the oldest, with nobody having looked there yet.
+        return in_force.number, min(to_position(oldest.decode()) - 1, to_position(ids[-1]))
 
     def keep_alive(self, partition: int, ids: Sequence[str]) -> None:
         idle = int(self.broker.settings.heartbeat_every * 500)

@@ -29,7 +29,7 @@ class Notifier:
         return broker.call(self.key, *command) is not None
 
     def keep_alive(self, broker: Broker) -> None:
-        if broker.run("notifier", [self.key], _LIFETIME_MS):
+        if broker.run("keep_key", [self.key], _LIFETIME_MS):
             self._last_heard = FIRST_ID
 
     def listen(self, broker: Broker, wait: float) -> tuple[set[str], set[str]]:

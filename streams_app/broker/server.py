@@ -10,6 +10,8 @@ from streams_app.errors import BrokerError, BrokerUnavailable
 class ServerInfo:
     eviction_policy: str | None
     append_only: bool | None
+    memory_used: float = 0
+    """As a share of `maxmemory`."""
 
 
 def ping(broker: Broker) -> None:
@@ -28,5 +30,7 @@ def describe_servers(broker: Broker) -> list[ServerInfo]:
     for reply in replies:
         info = dict(line.split(":", 1) for line in reply.decode().splitlines() if ":" in line)
         append_only = info["aof_enabled"] == "1" if "aof_enabled" in info else None
-        servers.append(ServerInfo(info.get("maxmemory_policy"), append_only))
+        limit = int(info.get("maxmemory", 0))
+        used = int(info.get("used_memory", 0)) / limit if limit else 0
+        servers.append(ServerInfo(info.get("maxmemory_policy"), append_only, used))
     return servers

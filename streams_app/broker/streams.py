@@ -1,7 +1,7 @@
 """Operations on one Redis key that belong to no single group."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from streams_app.conf import get_settings
 from streams_app.core.codec import FIELDS, Message, shared_values
 from streams_app.core.entries import Entry, id_order, to_entry_id, to_position
 from streams_app.core.hashing import UNPARTITIONED
+from streams_app.core.notes import Note
 
 FIRST_ID = "0-0"
 
@@ -45,6 +46,7 @@ class GroupState:
     oldest_pending: str | None
     # Redis's own estimate of the backlog. It can be missing, or wrong after trimming.
     lag: int | None
+    note: Note | None = None
 
     @property
     def acknowledged(self) -> int:
@@ -63,6 +65,14 @@ class KeyState:
     first_id: str | None
     last_id: str
     groups: dict[str, GroupState]
+
+    @property
+    def head(self) -> int:
+        """The position of the first entry. An empty stream has lost all up to its last ID."""
+        return to_position(self.first_id) if self.first_id else to_position(self.last_id) + 1
+
+    def note_of(self, group: str) -> Note | None:
+        return self.groups[group].note if group in self.groups else None
 
     def acknowledged_by_all(self, known_groups: set[str]) -> int | None:
         """None with no group at all. A known group that Redis lacks has acknowledged nothing."""
@@ -100,13 +110,13 @@ class StreamKey:
         return self.broker.run(script, [self.name], *arguments)
 
     def append(
-        self, messages: Sequence[Message], anchors: Sequence[Anchor], after: int
+        self, messages: Iterable[tuple[Message, str]], anchors: Sequence[Anchor], after: int
     ) -> int | None:
-        """Return the first of the consecutive new positions, or None if an anchor is gone."""
+        """Each has its origin with it. Return the first position, or None if an anchor is gone."""
         shared, values = shared_values(self.broker.settings.source), list[str]()
         layout = [(name, shared.get(name, False)) for name in FIELDS]
-        for message in messages:
-            values += message.own_values()
+        for message, origin in messages:
+            values += message.own_values(origin)
         # As one argument, because redis-py spends longer on each than Redis does.
         arguments = (*id_order(to_entry_id(after)), json.dumps(layout), json.dumps(values))
         first = self.run("append", *arguments, *_anchor_arguments(anchors))
@@ -115,8 +125,10 @@ class StreamKey:
     def inspect(self, anchors: Sequence[Anchor] = ()) -> KeyState:
         intact, length, first, last, groups = self.run("inspect", *_anchor_arguments(anchors))
         states = {
-            to_text(name): GroupState(delivered.decode(), pending, oldest and oldest.decode(), lag)
-            for name, delivered, pending, oldest, lag in groups
+            to_text(name): GroupState(
+                delivered.decode(), pending, oldest and oldest.decode(), lag, Note.parse(note)
+            )
+            for name, delivered, pending, oldest, lag, note in groups
         }
         return KeyState(bool(intact), length, first and first.decode(), last.decode(), states)
 
@@ -171,6 +183,17 @@ class StreamKey:
 
     def remove_consumers(self, group: str, idle: float, live_workers: Sequence[str]) -> int:
         return int(self.run("remove_consumers", group, int(idle * 1000), *live_workers))
+
+    def begin_term(
+        self, group: str, seen: GroupState | None, note: Note, start: int | None
+    ) -> bool:
+        """With `start`, create the group afresh there. False if it is no longer as `seen`."""
+        expected = "missing" if seen is None else str(seen.note or "no note")
+        place = "" if start is None else to_entry_id(start)
+        return bool(self.run("begin_term", group, expected, str(note), place))
+
+    def delete(self, positions: Sequence[int]) -> None:
+        self.call("XDEL", *map(to_entry_id, positions))
 
     def destroy_group(self, group: str) -> None:
         if group in self.inspect().groups:

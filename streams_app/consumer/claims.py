@@ -96,7 +96,7 @@ class Claims(Held, Source):
         self.release_all()
 
     def _select_due(self, limit: int, suspect: bool | None = None) -> list[inbox.Due]:
-        stream, group = self.group.stream.name, self.group.name
+        stream, group = self.group.stored_as
         return inbox.select_due(self.alias, stream, group, limit, suspect, self.snoozed_before)
 
     def _take(self, candidates: list[inbox.Due], count: int) -> None:

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, MutableSequence, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -17,16 +17,19 @@ from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.gate import Gate
 from streams_app.consumer.intake import Intake
 from streams_app.consumer.loop import Loop
+from streams_app.consumer.outboxes import Outboxes
 from streams_app.consumer.user_code import Caller
 from streams_app.core import clock
 from streams_app.core.declarations import Group, Handler
 from streams_app.core.outages import LONGEST_WAIT
 from streams_app.core.polling import Polling
+from streams_app.db import catalog, registration
 from streams_app.db.clock import database_now
 from streams_app.db.errors import is_lock_error
-from streams_app.errors import BrokerError, GroupMissing, KeysApart
+from streams_app.errors import BrokerError, GroupChanged, GroupRefused, KeysApart
 
 BURST_PAUSE, PAUSED_WAIT = 0.02, 0.25
+WATCH_EVERY = 5.0
 BURST_WAITS_FOR_RATE = 1.1
 """A burst keeps to a rate of one a second or more. Under a lower one it leaves the rest."""
 
@@ -57,17 +60,20 @@ class Consumer:
         self.name = name
         self.host = host
         self.alias = group.options.using
-        self.reader = GroupReader(Broker(), group.stream, group.name, name)
+        self.reader = GroupReader(Broker(), group.stream, group.stored_name, name)
         self.caller = Caller(self.alias, partial(host.deadlines.__setitem__, number))
         self.gate = Gate(group, host.stopping, self._is_paused)
-        self.loop = Loop(group, name, self.gate, self.caller)
-        self.intake = Intake(group, self.reader, self._store, host.stopping)
+        outboxes = Outboxes(group)
+        self.loop = Loop(group, name, self.gate, self.caller, outboxes)
+        self.intake = Intake(group, self.reader, outboxes, self._store, host.stopping)
+        self.checkpoints = self.intake.checkpoints
         kind = SuspectClaims if host.isolated else Claims
         self.claims = kind(group, name, self.reader)
         if host.burst:  # Snoozes have no limit, so running them again might never end.
             self.claims.snoozed_before = clock.now()
         self._polling = Polling()
-        self._group_exists = self._interrupted = self._waits_for_rate = False
+        self._interrupted = self._waits_for_rate = self._is_registered = False
+        self._watch_at = 0.0
         self._poll_at = self._queue_due_at = self._sweep_at = self._trust_expiry_at = 0.0
 
     def step(self) -> bool:
@@ -79,11 +85,8 @@ class Consumer:
             with self.host.borrow_connections(self.alias):
                 worked = self._run_key_queue()
                 worked |= self.loop.run_round(self.intake)
-        except GroupMissing:
-            self._group_exists, self._interrupted = False, True
-            return True
-        except KeysApart:  # From now on the broker takes one key at a time.
-            self._interrupted = True
+        except (GroupChanged, KeysApart) as error:  # Neither is an outage.
+            self.interrupted(error)
             return True
         return worked or bool(self.intake.in_flight) or self.intake.has_stored
 
@@ -111,13 +114,22 @@ class Consumer:
         self.reader.serve(self.host.instructions.partitions(self.group))
         if self._interrupted:
             self._recover()
-        if not self._group_exists:
-            self.intake.create_group()
-            self._group_exists = True
+        if not self.checkpoints.is_established():
+            self._establish()
         if paused := self._is_paused():
             self.intake.release_held()
             self.host.stopping.wait(BURST_PAUSE if self.host.burst else PAUSED_WAIT)
         return not paused
+
+    def _establish(self) -> None:
+        self.intake.release_held()
+        with self.host.borrow_connections(self.alias):
+            if not self._is_registered:
+                if refusal := registration.refusal(self.group, list(catalog.group_records())):
+                    raise GroupRefused(refusal)
+                self._is_registered = True
+            self.checkpoints.establish()
+        self._watch_at = time.monotonic() + WATCH_EVERY
 
     def _wait(self) -> None:
         if self.intake.has_stored:
@@ -132,12 +144,13 @@ class Consumer:
         now = time.monotonic()
         if now >= self._poll_at:
             self._poll_at, self.intake.claim_is_due = now + self._polling.interval(), True
+            self._keep_checkpoints(now)
         elif now < self._queue_due_at and not self.host.burst:
             return False
         next_probe, next_start = self.gate.wake(self._has_failures)
         if now >= self._sweep_at:
             self._sweep_at = now + get_settings().claim_after
-            key_queue.promote_stranded(self.alias, self.group.stream.name, self.group.name)
+            key_queue.promote_stranded(self.alias, *self.group.stored_as)
             self.gate.release_forgotten()
         ran = self.loop.run_round(self.claims)
         due_in = min(self.claims.next_due, next_probe, next_start)
@@ -147,9 +160,20 @@ class Consumer:
             self.host.suspects_due.set()
         return ran or self._is_due() or next_start <= BURST_WAITS_FOR_RATE
 
+    def _keep_checkpoints(self, now: float) -> None:
+        if not self.intake.in_flight:
+            self.checkpoints.save_progress()
+            if now >= self._watch_at:
+                self._watch_at = now + WATCH_EVERY
+                self.checkpoints.watch()
+
     def interrupted(self, error: BaseException) -> None:
         """Called after an outage has ended a step."""
+        if isinstance(error, GroupRefused):  # It holds nothing, and must not touch the group.
+            return
         self._interrupted = True
+        if is_lock_error(error) and self.intake.in_flight.has_finished():
+            return  # The database is there, so `_recover` can acknowledge those first.
         if not isinstance(error, BrokerError) and not is_lock_error(error):
             # Claims that expired meanwhile are no crashes, and their workers will give them back.
             self._trust_expiry_at = time.monotonic() + 2 * LONGEST_WAIT
@@ -160,13 +184,16 @@ class Consumer:
         with self.host.borrow_connections(self.alias):
             database_now(self.alias)  # Take nothing from Redis until the database answers.
             self.claims.release_all()
+            with suppress(GroupChanged):
+                self.intake.in_flight.commit()
         self.intake.start_afresh()
         self._interrupted, self._queue_due_at = False, 0.0
 
     def finish(self) -> None:
         """Only what is held: a worker that took over this name may have entries under it too."""
-        self.intake.release_held()
-        self.reader.broker.close()
-        if self.claims.holds_any():
+        with closing(self.reader.broker):
+            self.intake.release_held()
+        if self.claims.holds_any() or self.checkpoints.has_unsaved():
             with self.host.borrow_connections(self.alias):
                 self.claims.release_all()
+                self.checkpoints.save_progress()

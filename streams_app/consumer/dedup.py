@@ -29,7 +29,7 @@ class Applied(NamedTuple):
     def of(cls, delivery: Delivery) -> "Applied":
         """What will be on record once it is applied."""
         row, group = row_of(delivery), delivery.group
-        return cls(row.data_hash, row.event_id, row.type, group.stream.name, group.name)
+        return cls(row.data_hash, row.event_id, row.type, *group.stored_as)
 
     def is_repeated_by(self, delivery: Delivery) -> bool:
         """True for a duplicate, and False for a conflict."""
@@ -38,7 +38,7 @@ class Applied(NamedTuple):
 
 
 def _scope(group: Group, event_type: str, business_id: str) -> int:
-    return hash64(f"{group.stream.name}\0{group.name}\0{event_type}\0{business_id}")
+    return hash64(f"{group.stream.name}\0{group.stored_name}\0{event_type}\0{business_id}")
 
 
 def _once_per_scope(group: Group, pattern: str, value: str) -> int:
@@ -69,9 +69,8 @@ def row_of(delivery: Delivery) -> DedupRow:
         value, generated = message.business_id, message.business_id_is_generated
         scope = _scope(delivery.group, message.type, value)
     else:
-        # The first type names the handler, so that renaming the function repeats nothing.
         value, generated = _once_per_value(delivery, handler), False
-        scope = _once_per_scope(delivery.group, handler.types[0], value)
+        scope = _once_per_scope(delivery.group, delivery.group.once_per_scope(handler), value)
     business_hash = hash64(value)
     key_hash = business_hash if value == message.key else hash64(message.key)
     hashes = (business_hash, scope, delivery.data_hash)
@@ -98,7 +97,7 @@ def insert(connection: Connection, deliveries: Sequence[Delivery], timeout: floa
     # One order for all workers, so that overlapping batches cannot deadlock.
     rows = sorted(map(row_of, deliveries))
     group = deliveries[0].group
-    shared = (group.stream.name, group.name, clock.now())
+    shared = (*group.stored_as, clock.now())
     return dialect_of(connection).insert_dedup(connection, rows, shared, timeout)
 
 
@@ -126,17 +125,22 @@ def duplicates(deliveries: Sequence[Delivery]) -> list[Delivery]:
 
 
 def _under_earlier_types(delivery: Delivery, records: dict[int, Applied]) -> Applied | None:
-    """A `once_per` value that this handler applied before a release changed its first type."""
+    """A `once_per` value that this handler applied under another scope than today's.
+
+    The catalog keeps a scope fixed, but handlers can merge, and release 0.1.0 used the first type.
+    """
     group, handler, value = delivery.group, delivery.handler, row_of(delivery).business_id
     if handler is None or handler.once_per is None:
         return None
     others = [h for h in group.handlers if h is not handler and h.once_per is not None]
-    theirs = {_once_per_scope(group, pattern, value) for h in others for pattern in h.types}
+    names = [name for other in others for name in (*other.types, group.once_per_scope(other))]
+    theirs = {_once_per_scope(group, name, value) for name in names}
     ours = {_once_per_scope(group, pattern, value) for pattern in handler.types}
     for scope, applied in records.items():
-        same_group = (applied.stream, applied.group) == (group.stream.name, group.name)
+        same_group = (applied.stream, applied.group) == group.stored_as
         by_once_per = scope != _scope(group, applied.type, value)
         listed = scope in ours or matches(applied.type, handler.types)
-        if same_group and by_once_per and scope not in theirs and listed:
+        same_event = applied.event_id == row_of(delivery).event_id
+        if same_group and by_once_per and (same_event or (scope not in theirs and listed)):
             return applied
     return None

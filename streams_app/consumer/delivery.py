@@ -5,7 +5,7 @@ from django.utils.functional import cached_property
 from streams_app.core import codec
 from streams_app.core.codec import Message
 from streams_app.core.declarations import Group, Handler
-from streams_app.core.entries import Entry, id_order
+from streams_app.core.entries import Entry, id_order, to_position
 from streams_app.core.hashing import hash64, hash128
 from streams_app.db.dialect import DedupRow
 from streams_app.errors import InvalidEvent
@@ -87,6 +87,14 @@ class Delivery:
         return (self.entry.partition, *id_order(self.entry.id))
 
     @property
+    def position(self) -> int:
+        return to_position(self.entry.id)
+
+    @property
+    def origin(self) -> tuple[str, int] | None:
+        return codec.origin(self.entry.fields)
+
+    @property
     def size(self) -> int:
         return sum(map(len, self.entry.fields))
 
@@ -109,13 +117,13 @@ class Delivery:
             content = [str(self.place), hash128(b"\0".join(self.entry.fields))]
         else:
             content = [message.id, message.type, message.key, message.business_id, message.data]
-        return hash128("\0".join([group.stream.name, group.name, *content]).encode())
+        return hash128("\0".join([*group.stored_as, *content]).encode())
 
     @cached_property
     def queue(self) -> int:
         """Names its key queue. Without a key or without order, each event has one to itself."""
         key = self.key.hex() if self.group.options.ordered else ""
-        return hash64(f"{self.group.stream.name}\0{self.group.name}\0{key or self.identity}")
+        return hash64(f"{self.group.stream.name}\0{self.group.stored_name}\0{key or self.identity}")
 
 
 Run = list[Delivery]

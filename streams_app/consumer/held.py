@@ -71,10 +71,13 @@ class Held:
             self._running = run
             return True
 
+    def is_slow(self) -> bool:
+        return self._running is not None and time.monotonic() - self._since >= RELEASE_AFTER
+
     def take_unstarted(self) -> list[Delivery] | None:
         """Give up what waits behind a long handler or for a connection. None if nothing is slow."""
         with self._lock:
-            if self._running is None or time.monotonic() - self._since < RELEASE_AFTER:
+            if self._running is None or not self.is_slow():
                 return None
             running = set(self._running)
             unstarted = [delivery for delivery in self._held if delivery not in running]

@@ -1,13 +1,18 @@
 """The entries that one consumer holds in the PEL: keep them alive, release or acknowledge them."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from streams_app.broker import GroupReader
+from streams_app.consumer.checkpoints import Checkpoints
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.held import Held
 from streams_app.core.chunks import MIB
+from streams_app.core.notes import Note
+from streams_app.db.errors import DATABASE_ERRORS
+from streams_app.errors import GroupChanged
 
 MOST_ENTRIES = 1000
 MOST_BYTES = 32 * MIB
@@ -29,9 +34,11 @@ def _ids(deliveries: Iterable[Delivery]) -> Iterable[tuple[int, list[str]]]:
 class InFlight(Held):
     """A method that takes a reader is also called from other threads, each with its own."""
 
-    def __init__(self, reader: GroupReader) -> None:
+    def __init__(self, reader: GroupReader, checkpoints: Checkpoints) -> None:
         super().__init__()
         self.reader = reader
+        self.checkpoints = checkpoints
+        self._committed: deque[tuple[int, list[str], Note]] = deque()
         self._checkpoint_at = 0.0
 
     def is_full(self) -> bool:
@@ -53,26 +60,51 @@ class InFlight(Held):
         if (now := time.monotonic()) > self._checkpoint_at:
             self._checkpoint_at = now + CHECKPOINT_EVERY
             self.checkpoint(self.reader)
-        return super().start(run)
+        return not self.checkpoints.has_reconnected() and super().start(run)
 
     def checkpoint(self, reader: GroupReader) -> None:
-        """The only way to XACK. Whatever makes an outcome durable must come before it.
+        """The only way to XACK. If it fails the entries come again, and are recognised."""
+        self.commit()
+        self.acknowledge(reader)
 
-        If this fails the entries come again, and are recognised.
-        """
-        for partition, ids in _ids(self.take_finished()):
-            reader.acknowledge(partition, ids)
+    def commit(self) -> None:
+        """The database's half of a checkpoint."""
+        if not (finished := self.take_finished()):
+            return
+        ids = dict(_ids(sorted(finished, key=lambda delivery: delivery.place)))
+        try:
+            notes = self.checkpoints.commit(ids)
+        except (GroupChanged, *DATABASE_ERRORS):
+            with self._lock:
+                self._finished += finished
+            raise
+        self._committed += [(partition, ids[partition], notes[partition]) for partition in ids]
+
+    def acknowledge(self, reader: GroupReader) -> None:
+        """Redis's half."""
+        with suppress(IndexError):  # Two threads take from it.
+            while self._committed:
+                self.checkpoints.acknowledge(reader, *self._committed.popleft())
+
+    def commit_if_held_up(self) -> None:
+        if self.is_slow():
+            with suppress(GroupChanged):  # Its own thread will find that out.
+                self.commit()
+
+    def has_finished(self) -> bool:
+        return bool(self._finished)
 
     def release(self, reader: GroupReader, deliveries: Run, *, started: bool = False) -> None:
         self.drop(deliveries)
-        self.checkpoint(reader)
         for partition, ids in _ids(deliveries):
             reader.release(partition, ids, started=started)
 
     def release_unstarted(self, reader: GroupReader) -> None:
         if (unstarted := self.take_unstarted()) is not None:
             self.release(reader, unstarted)
+            with suppress(GroupChanged):
+                self.acknowledge(reader)
 
     def keep_alive(self, reader: GroupReader) -> None:
-        for partition, ids in _ids(self.deliveries()):
+        for partition, ids in _ids([*self._finished, *self.deliveries()]):
             reader.keep_alive(partition, ids)

@@ -1,26 +1,28 @@
 """One consumer's side of Redis: wait for entries, read them, and tell which are free to run."""
 
-import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import takewhile
 
 from streams_app.broker import GroupReader
 from streams_app.broker.groups import PER_BLOCKING_READ
 from streams_app.conf import get_settings
+from streams_app.consumer.checkpoints import Checkpoints
+from streams_app.consumer.copies import pending_of_keys
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.held import LONGEST_ROUND
 from streams_app.consumer.in_flight import MOST_ENTRIES, InFlight, by_partition
 from streams_app.consumer.ordering import Pending, PendingAhead
+from streams_app.consumer.outboxes import Outboxes
 from streams_app.consumer.outcome import Outcome
 from streams_app.consumer.pacing import MOST_PER_ROUND, BusyKeys, RoundSize
-from streams_app.consumer.restore import Restorer
+from streams_app.consumer.restore import Restorer, Store
 from streams_app.consumer.source import Source
 from streams_app.core.declarations import Group
-from streams_app.core.entries import Entry, id_order
-
-logger = logging.getLogger("streams_app")
+from streams_app.core.entries import Entry
+from streams_app.errors import GroupChanged
 
 STALL_WAITS = (0.002, 0.2)
 REDIS_TICK = 0.1
@@ -28,33 +30,32 @@ REDIS_TICK = 0.1
 SPILL_AFTER = 1.0
 """Seconds to wait for one entry that is pending elsewhere, with no room to read on."""
 
-Store = Callable[[Sequence[Delivery]], int]
-"""Puts events in their key queues, and returns how many were new there."""
-
 
 class Intake(Source):
     def __init__(
-        self, group: Group, reader: GroupReader, store: Store, stopping: threading.Event
+        self,
+        group: Group,
+        reader: GroupReader,
+        outboxes: Outboxes,
+        store: Store,
+        stopping: threading.Event,
     ) -> None:
         self.group = group
         self.reader = reader
         self.store = store
         self.stopping = stopping
-        self.in_flight = InFlight(reader)
+        self.checkpoints = Checkpoints(group, reader, outboxes)
+        self.in_flight = InFlight(reader, self.checkpoints)
         self.size = RoundSize(group)
         self.busy = BusyKeys()
         self.busy_keys = self.busy.keys if group.options.ordered else ()
         self.claim_is_due = True
         self.has_stored = False
         self._pending_ahead = PendingAhead(reader)
-        self._restorer = Restorer(group, store)
+        self._restorer = Restorer(group, reader, outboxes, store)
         self._blockers: dict[int, tuple[Pending, float]] = {}
         self._caught_up = self._just_waited = self._stalled = self._took_some = False
         self._stall_wait = 0.0
-
-    def create_group(self) -> None:
-        if created := self.reader.create_missing():
-            logger.info("Created group %s on %s", self.group.name, ", ".join(created))
 
     def wait(self, seconds: float, *, exactly: bool = False) -> None:
         """Unless there is work, wait up to that long for some. This needs no database."""
@@ -111,34 +112,42 @@ class Intake(Source):
             through = held[partition][0].entry.id if full else "+"
             count = max(self.size.count, min(len(self.in_flight), MOST_PER_ROUND) * self._stalled)
             if found := self.reader.claim(partition, get_settings().claim_after, count, through):
-                taken += self.in_flight.add_claimed([self._claimed(*pair) for pair in found])
+                taken += self.in_flight.add_claimed(self._claimed(found))
                 full = self.in_flight.is_full()
         self.claim_is_due = bool(taken)
         return bool(taken)
 
-    def _claimed(self, entry: Entry, deliveries: int) -> Delivery:
-        if entry.fields:
-            delivery = Delivery(self.group, entry)
-        else:
-            delivery = self._restorer.pending_entry(entry)
-            self._pending_ahead.forget()  # It may remember the entry from before it was deleted.
-        delivery.redelivered = deliveries > 1
-        return delivery
+    def _claimed(self, found: Sequence[tuple[Entry, int]]) -> list[Delivery]:
+        claimed = [Delivery(self.group, entry) for entry, _ in found if entry.fields]
+        if deleted := [entry for entry, _ in found if not entry.fields]:
+            claimed += self._restorer.pending_entries(deleted)
+            self._pending_ahead.forget()  # It may remember them from before they were deleted.
+        again = {entry.id for entry, deliveries in found if deliveries > 1}
+        for delivery in claimed:
+            delivery.redelivered = delivery.entry.id in again
+        return claimed
 
     def in_order(self) -> list[Delivery]:
         """Those in flight that are still ours and have no earlier entry of their key elsewhere."""
         ready: list[Delivery] = []
-        blockers = {}
-        for partition, held in by_partition(self.in_flight.deliveries()).items():
+        blockers, parts = {}, by_partition(self.in_flight.deliveries())
+        summaries = {partition: self.reader.summary(partition) for partition in parts}
+        if summaries:
+            self.checkpoints.verify(summaries)
+        for partition, held in parts.items():
             if (enough := self.size.count - len(ready)) <= 0:
                 break
-            order, head = self._pending_ahead.order(partition, held, enough)
+            summary, count = summaries[partition], len(self.in_flight)
+            through = self.checkpoints.through(partition)
+            closed = self._restorer.close_gaps(held, summary.removed, through)
+            if not closed or len(self.in_flight) != count:  # Some were stored, so look again.
+                continue
+            order = self._pending_ahead.order(held, summary, enough)
             self.in_flight.drop(order.lost)
             self.claim_is_due |= order.waits_for_released
-            if self._restorer.close_gap(partition, head, held):
-                ready += order.ready
-                if order.blocker:
-                    blockers[partition] = self._since(partition, order.blocker)
+            ready += order.ready
+            if order.blocker:
+                blockers[partition] = self._since(partition, order.blocker)
         self._blockers, self._stalled = blockers, bool(self.in_flight) and not ready
         if self._stalled and self.in_flight.is_full():
             self._make_room()
@@ -156,28 +165,16 @@ class Intake(Source):
         for partition, held in by_partition(self.in_flight.deliveries()).items():
             blocker, since = self._blockers.get(partition, (None, 0.0))
             if blocker and blocker.key is not None and time.monotonic() - since > SPILL_AFTER:
-                self._spill_behind_others(partition, held)
+                self._spill_behind_others(held)
         self._stalled = self.in_flight.is_full()
 
-    def _spill_behind_others(self, partition: int, held: list[Delivery]) -> None:
-        """Store these behind copies of the entries that they wait for.
-
-        A copy runs only once its entry has left the PEL, and is then usually a duplicate.
-        """
-        own = {delivery.entry.id: delivery for delivery in held}
-        keys, last = {delivery.key for delivery in held}, held[-1].place[1:]
-        for page in self.reader.pending_pages(partition):
+    def _spill_behind_others(self, held: list[Delivery]) -> None:
+        """Store these behind copies of the entries that they wait for."""
+        keys = {delivery.key for delivery in held}
+        for page in pending_of_keys(self.reader, held, keys, held[-1].position):
             # A deleted entry might have had any key, so nothing may pass it.
-            infos = list(takewhile(lambda i: i.entry.fields and id_order(i.entry.id) <= last, page))
-            deliveries = []
-            for entry, consumer, *_ in infos:
-                if entry.id in own and consumer == self.reader.consumer:
-                    deliveries.append(own[entry.id])
-                elif (copy := Delivery(self.group, entry)).key in keys:
-                    copy.holder = consumer
-                    deliveries.append(copy)
-            self.store(deliveries)
-            if len(infos) < len(page):
+            self.store(known := list(takewhile(lambda d: d.entry.fields, page)))
+            if len(known) < len(page):
                 return
 
     def start(self, run: Run) -> bool:
@@ -203,11 +200,17 @@ class Intake(Source):
         self._stalled = False
 
     def start_afresh(self) -> None:
-        """After an error nothing in flight can be trusted, and a read may have gone unseen."""
+        """After an error nothing in flight can be trusted, and a read may have gone unseen.
+
+        What was finished and not acknowledged comes again too, in case the database has lost it.
+        """
         self.in_flight.leave_round()
         self.in_flight.drop(self.in_flight.deliveries())
-        self._pending_ahead.forget()
+        self.in_flight.take_finished()
+        for memory in (self._pending_ahead, self._restorer, self.checkpoints, self.reader):
+            memory.forget()
         self.claim_is_due, self._stalled, self._just_waited = True, False, False
-        self.in_flight.checkpoint(self.reader)
+        with suppress(GroupChanged):
+            self.in_flight.acknowledge(self.reader)
         for partition in self.reader.keys:
             self.reader.release_all(partition, started=False)

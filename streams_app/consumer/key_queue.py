@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from django.db import IntegrityError, connections
@@ -84,14 +84,14 @@ def describing_columns(delivery: Delivery) -> dict[str, Any]:
     }
 
 
-def _new_row(delivery: Delivery, *, apply_anyway: bool = False) -> dict[str, Any]:
+def _new_row(delivery: Delivery) -> dict[str, Any]:
     group, entry, now = delivery.group, delivery.entry, clock.now()
     return {
         **_NEW_ROW,
         **describing_columns(delivery),
         "identity": delivery.identity,
         "stream": group.stream.name,
-        "group": group.name,
+        "group": group.stored_name,
         "partition": entry.partition,
         "entry_id": entry.id,
         "fields": codec.dump_fields(_cut_to_fit(entry.fields, group.options.using)),
@@ -101,7 +101,7 @@ def _new_row(delivery: Delivery, *, apply_anyway: bool = False) -> dict[str, Any
         "line": delivery.queue,
         "owner": printable(delivery.holder)[:120],
         "crashes": int(delivery.redelivered),
-        "apply_anyway": apply_anyway,
+        "apply_anyway": False,
         "batch_limit": delivery.batch_limit,
     }
 
@@ -218,15 +218,17 @@ def put_off(columns: dict[Delivery, dict[str, Any]], wait: float) -> None:
             store(delivery, due_at=due if delivery in leading else None, **columns[delivery])
 
 
-def append(deliveries: Sequence[Delivery], apply_anyway: Container[Delivery] = ()) -> None:
-    """Put those that have no row at the end of their queues, in order."""
+def append(
+    deliveries: Sequence[Delivery], columns: Callable[[Delivery], dict[str, Any]] | None = None
+) -> None:
+    """Put those that have no row at the end of their queues, in order, each with its `columns`."""
     alias = deliveries[0].group.options.using
     for tries in range(1, _APPEND_TRIES + 1):
         stored, occupied = find(deliveries)
         joined, rows = set(occupied), []
         for delivery in deliveries:
             if delivery.identity not in stored:
-                row = _new_row(delivery, apply_anyway=delivery in apply_anyway)
+                row = _new_row(delivery) | (columns(delivery) if columns else {})
                 rows.append(row | {"due_at": delivery.queue not in occupied})
                 stored.add(delivery.identity)
                 occupied.add(delivery.queue)
@@ -259,8 +261,10 @@ def promote(alias: str, queues: Iterable[int | None], *, keep_turn: bool = False
 
 def promote_stranded(alias: str, stream: str, group: str) -> None:
     """Catch the queues whose worker died between finishing one row and promoting the next."""
-    while ids := inbox.select_stranded(alias, stream, group, ROWS_PER_STATEMENT):
-        _make_due(alias, ids)
+    after = 0
+    while ids := inbox.select_not_due(alias, stream, group, after, ROWS_PER_STATEMENT):
+        _make_due(alias, inbox.select_stranded(alias, ids))
+        after = ids[-1]
 
 
 def _make_due(alias: str, ids: Sequence[int], keep_turn: bool = False) -> None:

@@ -7,6 +7,7 @@ from streams_app.consumer.completer import Completer
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.executor import Executor, Split
 from streams_app.consumer.gate import Gate
+from streams_app.consumer.outboxes import Outboxes
 from streams_app.consumer.outcome import Kind
 from streams_app.consumer.plan import Plan, defer_behind
 from streams_app.consumer.planner import Planner
@@ -16,8 +17,10 @@ from streams_app.core.declarations import Group
 
 
 class Loop:
-    def __init__(self, group: Group, worker: str, gate: Gate, caller: Caller) -> None:
-        self.planner = Planner(group)
+    def __init__(
+        self, group: Group, worker: str, gate: Gate, caller: Caller, outboxes: Outboxes
+    ) -> None:
+        self.planner = Planner(group, outboxes)
         self.gate = gate
         self.executor = Executor(caller, gate.stopping)
         self.completer = Completer(caller, worker)

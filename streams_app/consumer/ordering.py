@@ -10,7 +10,7 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from streams_app.broker import GroupReader
-from streams_app.broker.groups import RELEASED
+from streams_app.broker.groups import RELEASED, Summary
 from streams_app.consumer.delivery import Delivery
 from streams_app.core.entries import id_order
 
@@ -75,14 +75,13 @@ class PendingAhead:
         """After a failover, an ID can belong to another event."""
         self._keys.clear()
 
-    def order(self, partition: int, held: Sequence[Delivery], enough: int) -> tuple[Order, str]:
-        """Also return the first ID in the stream."""
-        summary = self.reader.summary(partition)
+    def order(self, held: Sequence[Delivery], summary: Summary, enough: int) -> Order:
+        partition = held[0].entry.partition
         only_these = (len(held), len(held), held[0].entry.id, held[-1].entry.id)
         if summary[:4] == only_these or not held[0].group.options.ordered:
             self._keys.pop(partition, None)
-            return Order(list(held[:enough]), []), summary.first_in_stream
-        return order(held, self._walk(partition, held), enough), summary.first_in_stream
+            return Order(list(held[:enough]), [])
+        return order(held, self._walk(partition, held), enough)
 
     def _walk(self, partition: int, held: Sequence[Delivery]) -> Iterator[Pending]:
         held_ids, me = {delivery.entry.id for delivery in held}, self.reader.consumer

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
-from streams_app.errors import Conflict, Overtaken, Reject
+from streams_app.errors import Conflict, NotInOutbox, Overtaken, Reject
 from streams_app.models import FailedEvent
 
 
@@ -47,10 +47,12 @@ class Outcome(NamedTuple):
         if self.kind is not Kind.DEAD:
             return self.kind is Kind.DEFERRED or self.kind is Kind.RETRYING
         (delivery,), error = self.deliveries, self.failure and self.failure.error
+        if isinstance(error, Overtaken | NotInOutbox):
+            return False
         if (strict := delivery.group.options.strict) is not None:
-            return strict and not isinstance(error, Overtaken)
+            return strict
         gave_up = isinstance(error, Reject) or (delivery.handler and delivery.handler.on_dead)
-        return not (gave_up or delivery.error or isinstance(error, Conflict | Overtaken))
+        return not (gave_up or delivery.error or isinstance(error, Conflict))
 
 
 def already_applied(deliveries: Sequence[Delivery]) -> Outcome:
@@ -83,3 +85,12 @@ def dead(
     return Outcome(
         Kind.DEAD, [delivery], detail, failure=failure, call_on_dead=call_on_dead, columns=columns
     )
+
+
+def not_in_outbox(delivery: Delivery) -> Outcome:
+    error = NotInOutbox(
+        "The event's row is gone from the outbox, so the database has probably been restored or "
+        "failed over, and lost the change that the event tells of. Discard it, or replay it to "
+        "apply it all the same."
+    )
+    return dead(delivery, Failure.of(error, delivery), call_on_dead=False, attempts=0)

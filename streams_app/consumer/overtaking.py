@@ -33,12 +33,10 @@ def was_overtaken(alias: str) -> Q:
         id__gt=OuterRef("id"),
         updated_at__gt=OuterRef("first_dead_at"),
     )
-    settings = get_settings()
-    kept = min(settings.keep_processed, settings.keep_business_ids or settings.keep_processed)
-    outlived_evidence = Q(first_dead_at__lt=clock.ago(kept))
+    outlived_evidence = Q(first_dead_at__lt=clock.ago(get_settings().shortest_memory))
     evidence = Q(Exists(later)) | Q(Exists(replayed)) | outlived_evidence
     unordered = [g for g in registry.groups() if not g.options.ordered]
-    return Q(evidence, *(~Q(stream=g.stream.name, group=g.name) for g in unordered))
+    return Q(evidence, *(~Q(stream=g.stream.name, group=g.stored_name) for g in unordered))
 
 
 def overtaken(dead_letters: "QuerySet[Any]") -> "QuerySet[Any]":

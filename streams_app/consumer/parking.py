@@ -74,7 +74,9 @@ class Parking:
 
 
 def _rows_of(group: Group) -> QuerySet[FailedEvent]:
-    return key_queue.rows_on(group.options.using).filter(stream=group.stream.name, group=group.name)
+    return key_queue.rows_on(group.options.using).filter(
+        stream=group.stream.name, group=group.stored_name
+    )
 
 
 def release_others(group: Group, in_use: Iterable[Parking]) -> None:

@@ -1,27 +1,43 @@
 """Decide, without touching anything, which events run now and in which batches."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from streams_app.consumer.delivery import Delivery, Run
-from streams_app.consumer.outcome import Kind, Outcome, already_applied, in_its_turn
+from streams_app.consumer.outcome import Kind, Outcome, already_applied, in_its_turn, not_in_outbox
 from streams_app.core.declarations import Handler, matches
+from streams_app.core.entries import id_instant
+
+
+class Start(NamedTuple):
+    """Where a group with `start="new"` began."""
+
+    time: int
+    last_rows: Mapping[str, int]
+    """Of each outbox, by its database's token."""
+
+    def is_after(self, delivery: Delivery) -> bool:
+        """A producer's clock may be slow, so the event's time alone cannot make it old."""
+        assert delivery.message is not None
+        if delivery.message.time >= self.time:
+            return False
+        token, row_id = delivery.origin or ("", 0)
+        return id_instant(delivery.entry.id) < self.time or row_id <= self.last_rows.get(token, -1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Subscription:
-    starts_at: int | None = None
-    """For a group with `start="new"`."""
+    start: Start | None = None
     other_types: Sequence[str] = ()
     """What a newer release handles, though this one may not."""
 
     def wants(self, delivery: Delivery) -> bool:
         message = delivery.message
-        if message is None or (delivery.handler and self.starts_at is None):
+        if message is None or (delivery.handler and self.start is None):
             return True
-        if self.starts_at is not None and message.time < self.starts_at:
+        if self.start is not None and self.start.is_after(delivery):
             return False
         return bool(delivery.handler or delivery.error) or matches(message.type, self.other_types)
 
@@ -36,6 +52,8 @@ class StoredState:
     occupied_queues: Collection[int] = ()
     applied: Collection[Delivery] = ()
     """Those known to be duplicates. The executor finds any others."""
+    without_rows: Collection[Delivery] = ()
+    """Those whose outbox has lost them."""
     busy_keys: Collection[bytes] = ()
     defers_all: bool = False
 
@@ -58,7 +76,7 @@ class Plan(NamedTuple):
 
 def plan(deliveries: Sequence[Delivery], state: StoredState) -> Plan:
     """`deliveries` are in stream order, and none has an earlier entry pending for its key."""
-    skipped, stored, applied, rest = Run(), Run(), Run(), Run()
+    skipped, stored, applied, orphans, rest = Run(), Run(), Run(), Run(), Run()
     for delivery in deliveries:
         if not state.subscription.wants(delivery):
             skipped.append(delivery)
@@ -66,6 +84,8 @@ def plan(deliveries: Sequence[Delivery], state: StoredState) -> Plan:
             stored.append(delivery)
         elif delivery in state.applied:
             applied.append(delivery)
+        elif delivery in state.without_rows:
+            orphans.append(delivery)
         else:
             rest.append(delivery)
     # A key goes to its queue whole: an earlier event that failed later would end up behind.
@@ -74,6 +94,7 @@ def plan(deliveries: Sequence[Delivery], state: StoredState) -> Plan:
         Outcome(Kind.SKIPPED, skipped, "is not for this group"),
         Outcome(Kind.DUPLICATE, stored, "is already stored"),
         already_applied(applied),
+        *map(not_in_outbox, orphans),
         in_its_turn(deferred),
     ]
     return Plan([outcome for outcome in outcomes if outcome.deliveries], batched(rest))

@@ -4,21 +4,28 @@ from collections.abc import Collection, Sequence
 
 from streams_app.consumer import dedup, key_queue
 from streams_app.consumer.delivery import Delivery
-from streams_app.consumer.plan import Plan, StoredState, Subscription, batched, plan
+from streams_app.consumer.outboxes import Outboxes
+from streams_app.consumer.plan import Plan, Start, StoredState, Subscription, batched, plan
 from streams_app.core import clock
 from streams_app.core.declarations import Group
 from streams_app.db import catalog, inbox
 
 
+def start_of(group: Group) -> Start | None:
+    record = (
+        catalog.group_record(*group.stored_as).first() if group.options.start == "new" else None
+    )
+    if record is None or record.registered_at is None:
+        return None
+    # An entry's ID has only milliseconds.
+    return Start(clock.to_instant(record.registered_at) // 1000 * 1000, record.starts_after or {})
+
+
 class Planner:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, outboxes: Outboxes) -> None:
         self.group = group
-        self._starts_at: int | None = None
-        if group.options.start == "new":
-            record = catalog.group_record(group.stream.name, group.name).first()
-            if record and record.registered_at:
-                # A flat entry's time has only milliseconds.
-                self._starts_at = clock.to_instant(record.registered_at) // 1000 * 1000
+        self.outboxes = outboxes
+        self._start = start_of(group)
 
     def plan(
         self,
@@ -41,6 +48,7 @@ class Planner:
             identities=identities,
             occupied_queues=occupied,
             applied=set(dedup.duplicates(doubtful)),
+            without_rows=self.outboxes.without_rows(wanted),
             busy_keys=busy_keys,
             defers_all=defer_all,
         )
@@ -50,13 +58,11 @@ class Planner:
         # Asked after the read: a newer release may have subscribed a moment ago.
         unknown = any(d.handler is None and d.error is None for d in deliveries)
         other_types = catalog.wanted_types(self.group) if unknown else ()
-        return Subscription(starts_at=self._starts_at, other_types=other_types)
+        return Subscription(start=self._start, other_types=other_types)
 
     def _stored(self, deliveries: Sequence[Delivery]) -> tuple[set[str], set[int]]:
         group = self.group
-        if deliveries and inbox.has_stored_events(
-            group.options.using, group.stream.name, group.name
-        ):
+        if deliveries and inbox.has_stored_events(group.options.using, *group.stored_as):
             return key_queue.find(deliveries)
         return set(), set()
 

@@ -30,7 +30,7 @@ def report(outcome: Outcome) -> None:
     if not deliveries:
         return
     group = deliveries[0].group
-    counters.add(group.stream.name, group.name, kind, len(deliveries))
+    counters.add(*group.stored_as, kind, len(deliveries))
     level = _LEVELS.get(kind, logging.INFO)
     if logger.isEnabledFor(level):
         _log(outcome, level)

@@ -1,154 +1,140 @@
 """Take entries that someone removed from Redis out of a local outbox instead."""
 
+import heapq
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, groupby
 
-from django.db import connections
-from django.db.models import Q, QuerySet
 from django.db.models.functions import Length
 
-from streams_app.conf import get_settings
+from streams_app.broker import GroupReader
+from streams_app.broker.groups import Removed
+from streams_app.consumer import dedup, gaps
+from streams_app.consumer.copies import pending_of_keys
 from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.gaps import Missing
+from streams_app.consumer.outboxes import Outboxes, delivery_of
 from streams_app.core import chunks
 from streams_app.core.declarations import Group
-from streams_app.core.entries import Entry, to_entry_id, to_position
-from streams_app.core.hashing import hash64, partition_of
-from streams_app.db.aliases import outbox_aliases
-from streams_app.db.errors import DATABASE_ERRORS
-from streams_app.models import Lane, OutboxEvent
+from streams_app.core.entries import Entry, to_position
+from streams_app.core.hashing import partition_of
+from streams_app.models import OutboxEvent
 from streams_app.outbox.cursor import sent_rows
 
 logger = logging.getLogger("streams_app")
 
-State = OutboxEvent.State
-_CHUNK = {"most_items": 100, "most_bytes": 8 * chunks.MIB}
 WAIT_FOR_RELAY = 2.0
+_CHUNK = {"most_items": 500, "most_bytes": 8 * chunks.MIB}
+
+Store = Callable[[Sequence[Delivery]], int]
+"""Puts events in their key queues, and returns how many were new there."""
 
 
-def delivery_of(
-    group: Group, row: OutboxEvent, entry_id: str = "", partition: int | None = None
-) -> Delivery:
-    fields = row.to_message().to_fields(get_settings().source)
-    entry_id = entry_id or to_entry_id(row.position)
-    return Delivery(
-        group, Entry(row.partition if partition is None else partition, entry_id, fields)
-    )
-
-
-def in_first_sent_order(rows: QuerySet[OutboxEvent]) -> Iterator[list[OutboxEvent]]:
-    """Chunks of rows. Only their IDs are held in memory together."""
-    sizes = rows.order_by("first_position", "id").values_list(
-        "id", Length("data") + Length("previous")
-    )
-    for chunk in chunks.bounded(sizes, lambda row: row[1], **_CHUNK):
-        found = OutboxEvent.objects.using(rows.db).in_bulk([row_id for row_id, _ in chunk])
-        yield [found[row_id] for row_id, _ in chunk if row_id in found]
-
-
-def _sent(cursor: Lane) -> QuerySet[OutboxEvent]:
-    assert cursor._state.db is not None
-    return sent_rows(cursor._state.db, cursor.stream, cursor.partition)
+def load_rows(alias: str, ids: Sequence[int]) -> Iterator[list[OutboxEvent]]:
+    """In the order of `ids`, in chunks that are bounded in bytes."""
+    rows, step = OutboxEvent.objects.using(alias), _CHUNK["most_items"]
+    for some in (ids[start : start + step] for start in range(0, len(ids), step)):
+        sizes = dict(
+            rows.filter(id__in=some).values_list("id", Length("data") + Length("previous"))
+        )
+        for chunk in chunks.bounded(filter(sizes.__contains__, some), sizes.__getitem__, **_CHUNK):
+            found = rows.in_bulk(chunk)
+            yield [found[row_id] for row_id in chunk if row_id in found]
 
 
 class Restorer:
-    def __init__(self, group: Group, store: Callable[[Sequence[Delivery]], int]) -> None:
+    """The relay resends lost entries too, but only behind those that survived."""
+
+    def __init__(self, group: Group, reader: GroupReader, outboxes: Outboxes, store: Store) -> None:
         self.group = group
+        self.reader = reader
+        self.outboxes = outboxes
         self.store = store
-        self.stream = group.stream.name
-        self._checked_head: dict[int, str] = {}
-        self._restored_through: dict[tuple[str, int], int] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        self._passed: dict[int, int] = {}
+        self._missing: dict[int, tuple[Removed, list[Missing]]] = {}
         self._waiting_since: dict[int, float] = {}
-        self._aliases: list[str] = []
-        self._aliases_expire = 0.0
-        self._writers: set[str] = set()
 
-    def _cursors(self, partition: int) -> Iterator[Lane]:
-        """An outbox that is down is an outage only if it is known to write this stream."""
-        if time.monotonic() > self._aliases_expire:
-            self._aliases, self._aliases_expire = outbox_aliases(), time.monotonic() + 60
-        for alias in dict.fromkeys([*self._aliases, *self._writers]):
-            try:
-                cursor = (
-                    Lane.objects.using(alias)
-                    .filter(stream=self.stream, partition=partition)
-                    .first()
-                )
-            except DATABASE_ERRORS:
-                if alias in self._writers or alias == self.group.options.using:
-                    raise
-                connections[alias].close()
-                self._aliases_expire = 0.0
-            else:
-                if cursor is not None:
-                    self._writers.add(alias)
-                    yield cursor
+    def _deliveries(self, partition: int, missing: Iterable[Missing]) -> Iterator[Delivery]:
+        for alias, some in groupby(missing, lambda one: one.alias):
+            cursor, token = self.outboxes.cursor(alias, partition), self.outboxes.tokens()[alias]
+            places = {one.row_id: one.position for one in some}
+            for row in chain.from_iterable(load_rows(alias, list(places))):
+                if cursor and partition_of(row.key, cursor.partitions) == partition:
+                    yield delivery_of(self.group, row, partition, places[row.id], token)
 
-    def pending_entry(self, entry: Entry) -> Delivery:
-        """Rebuild a pending entry that was deleted. Without an outbox row it is undecodable."""
-        position = to_position(entry.id)
-        # The relay may have noticed first, and moved the row on.
-        moved = Q(lost_position=position) | Q(first_position=position)
-        for cursor in self._cursors(entry.partition):
-            in_place = _sent(cursor).filter(position=position)
-            for row in in_place or self._unconfirmed(cursor).filter(moved):
-                if partition_of(row.key, cursor.partitions) == entry.partition:
-                    return delivery_of(self.group, row, entry.id, entry.partition)
-        return Delivery(self.group, entry)
+    def pending_entries(self, entries: Sequence[Entry]) -> list[Delivery]:
+        """Rebuild one partition's deleted entries. One without an outbox row is undecodable."""
+        partition, positions = entries[0].partition, {to_position(e.id) for e in entries}
+        missing: list[Missing] = []
+        for alias, cursor in self.outboxes.cursors(partition):
+            in_place = sent_rows(alias, cursor.stream, partition).filter(position__in=positions)
+            rows = list(in_place.values_list("position", "id"))
+            if len(rows) < len(positions):  # The relay may have noticed first.
+                moved = gaps.moved_rows(alias, cursor)
+                rows += [(at, id_) for *both, id_ in moved for at in both if at in positions]
+            missing += [Missing(position, 0, row_id, alias) for position, row_id in rows]
+        found = {d.entry.id: d for d in self._deliveries(partition, missing)}
+        return [found.get(entry.id) or Delivery(self.group, entry) for entry in entries]
 
-    def _unconfirmed(self, cursor: Lane) -> QuerySet[OutboxEvent]:
-        unacked = Q(state=State.SENT, partition=cursor.partition, position__gt=cursor.mark)
-        rows = OutboxEvent.objects.using(cursor._state.db).filter(stream=self.stream)
-        return rows.filter(unacked | Q(state=State.LOST))
+    def close_gaps(self, held: Sequence[Delivery], removed: Removed, through: int) -> bool:
+        """Put in the key queues what is missing before these entries of one partition.
 
-    def close_gap(self, partition: int, head: str, held: Sequence[Delivery]) -> bool:
-        """Put what was cut from a partition's head in the key queues, ahead of what survived.
-
-        The relay resends it too, but only behind them. Return False if it is too early to tell.
+        Everything up to `through` is known to be done. Return False if it is too early to tell.
         """
-        if not head or head == self._checked_head.get(partition):
-            return True
-        for cursor in self._cursors(partition):
-            if not self._close_gap(cursor, to_position(head), held):
-                return False
-        self._checked_head[partition] = head
-        self._waiting_since.pop(partition, None)
+        partition, last = held[0].entry.partition, held[-1].position
+        after = max(through, self._passed.get(partition, 0))
+        if removed.through > after:
+            if self._missing.get(partition, (None,))[0] != removed:
+                if self._waits_for_relay(partition, held):
+                    return False
+                self._missing[partition] = (removed, self._find(partition, after, removed))
+            missing = self._missing[partition][1]
+            done, due = (
+                bisect_right(missing, at, key=lambda m: m.position) for at in (after, last)
+            )
+            self._restore(held, missing[done:due], removed.head)
+            del missing[:due]
+        self._passed[partition] = max(after, last)
         return True
 
-    def _close_gap(self, cursor: Lane, head: int, held: Sequence[Delivery]) -> bool:
-        if head <= cursor.mark:
-            return True
-        since = self._waiting_since.setdefault(cursor.partition, time.monotonic())
-        if time.monotonic() - since < WAIT_FOR_RELAY and self._relay_is_recording(cursor, held):
-            return False
-        cut = _sent(cursor).filter(position__gt=cursor.mark, position__lt=head).exists()
-        # Read last: the relay sets the flag before it moves the rows that `cut` looks for.
-        cursor.refresh_from_db(using=cursor._state.db, fields=["has_displaced"])
-        if cut or cursor.has_displaced:
-            self._restore(cursor, Q(displaced=True) | Q(state=State.SENT, position__lt=head))
-        return True
+    def _find(self, partition: int, after: int, removed: Removed) -> list[Missing]:
+        key, tokens = self.reader.keys[partition], self.outboxes.tokens()
+        cursors = self.outboxes.cursors(partition)
+        found = (gaps.find(a, tokens[a], cursor, key, after, removed) for a, cursor in cursors)
+        return sorted(chain.from_iterable(found))
 
-    def _relay_is_recording(self, cursor: Lane, held: Sequence[Delivery]) -> bool:
-        """Whether the outbox has yet to learn that entries in flight were sent."""
-        messages = [delivery.message for delivery in held if delivery.message]
-        rows = OutboxEvent.objects.using(cursor._state.db).filter(
-            business_hash__in={hash64(message.business_id) for message in messages},
-            event_id__in=[message.id for message in messages],
-        )
-        return any(state < State.SENT for state in rows.values_list("state", flat=True))
+    def _waits_for_relay(self, partition: int, held: Sequence[Delivery]) -> bool:
+        """Briefly, while an outbox has yet to record that it has sent the entries in flight."""
+        since = self._waiting_since.setdefault(partition, time.monotonic())
+        origins = [origin for delivery in held if (origin := delivery.origin)]
+        for token in {token for token, _ in origins if time.monotonic() - since < WAIT_FOR_RELAY}:
+            ids = [row_id for own, row_id in origins if own == token]
+            for alias in self.outboxes.aliases_of(token):
+                states = OutboxEvent.objects.using(alias).filter(id__in=ids).values_list("state")
+                if any(state < OutboxEvent.State.SENT for (state,) in states):
+                    return True
+        del self._waiting_since[partition]
+        return False
 
-    def _restore(self, cursor: Lane, lost: Q) -> None:
-        assert cursor._state.db is not None
-        place = (cursor._state.db, cursor.partition)
-        new = Q(first_position__gt=self._restored_through.get(place, 0))
+    def _restore(self, held: Sequence[Delivery], missing: Sequence[Missing], head: int) -> None:
+        partition, ahead = held[0].entry.partition, iter(list[Delivery]())
+        if holes := [one for one in missing if one.position >= head]:
+            keys = {delivery.key for delivery in self._deliveries(partition, holes)}
+            pending = pending_of_keys(self.reader, held, keys, holes[-1].position)
+            ahead = (delivery for page in pending for delivery in page if delivery.entry.fields)
+        restored = self._deliveries(partition, missing)
+        in_order = heapq.merge(restored, ahead, key=lambda delivery: delivery.position)
         count = 0
-        for rows in in_first_sent_order(self._unconfirmed(cursor).filter(lost, new)):
-            own = [
-                row for row in rows if partition_of(row.key, cursor.partitions) == cursor.partition
-            ]
-            deliveries = [delivery_of(self.group, row, partition=cursor.partition) for row in own]
-            count += self.store(deliveries)
-            if own:
-                self._restored_through[place] = own[-1].first_position or 0
+        for chunk in chunks.bounded(in_order, lambda delivery: delivery.size, **_CHUNK):
+            # Entries are also trimmed for being done, which is no news.
+            dedup.prepare(chunk)
+            applied = set(dedup.duplicates(chunk)).difference(held)
+            count += self.store([delivery for delivery in chunk if delivery not in applied])
         if count:
-            logger.warning("%s: restored %d trimmed events from the outbox", self.group, count)
+            text = "%s: entries were removed from Redis, so %d events will run from the database"
+            logger.warning(text, self.group, count)

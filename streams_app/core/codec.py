@@ -25,10 +25,11 @@ MAX_ID = 255
 MAX_DEPTH = 100
 FIELDS = (
     *("specversion", "id", "source", "type", "subject", "time", "businessid", "data"),
-    *("previous", "traceparent"),
+    *("outbox", "previous", "traceparent"),
 )
 """Of our own entries, in order. The last two are left out when they are empty."""
 _USUAL_NAMES = list(FIELDS[:-2])
+_ORIGIN_AT = FIELDS.index("outbox") * 2
 _PLAIN_IDS = re.compile("\0".join([f"[!-~]{{1,{MAX_ID}}}"] * 4))
 LONGEST_ORDER_KEY = MAX_ID * 4  # In bytes. Only an undecodable entry has a longer one.
 NATIVE_KEY_FIELDS = ("subject", "businessid", "id")
@@ -66,15 +67,28 @@ class Message(NamedTuple):
         )
         return event
 
-    def own_values(self) -> tuple[str, ...]:
+    def own_values(self, origin: str) -> tuple[str, ...]:
         """One for each of the `FIELDS` that `shared_values` does not have."""
-        event_id, type_, key, business_id, time, data, previous, traceparent = self
-        return (event_id, type_, key, wire_time(time), business_id, data, previous, traceparent)
+        id_, type_, key, business_id, time, data, previous, traceparent = self
+        return (id_, type_, key, wire_time(time), business_id, data, origin, previous, traceparent)
 
-    def to_fields(self, source: str) -> Fields:
-        shared, own = shared_values(source), iter(self.own_values())
+    def to_fields(self, source: str, origin: str = "") -> Fields:
+        shared, own = shared_values(source), iter(self.own_values(origin))
         pairs = [(name, shared.get(name) or next(own)) for name in FIELDS]
         return [part.encode() for pair in pairs if pair[1] for part in pair]
+
+
+def origin_text(token: str, row_id: int) -> str:
+    return f"{token}:{row_id}"
+
+
+def origin(fields: Fields) -> tuple[str, int] | None:
+    """The database token and the outbox row that a relay has written on an entry."""
+    if len(fields) > _ORIGIN_AT and fields[_ORIGIN_AT] == b"outbox":
+        token, _, row_id = fields[_ORIGIN_AT + 1].partition(b":")
+        if row_id.isdigit() and len(row_id) < 19:
+            return token.decode("latin-1"), int(row_id)
+    return None
 
 
 def shared_values(source: str) -> dict[str, str]:
@@ -226,7 +240,7 @@ def decode(stream: StreamOptions, entry: Entry) -> Message:
 
 def _from_usual(parts: list[str]) -> Message | None:
     """A shortcut for the entries that the relay writes. None leaves any doubt to the full check."""
-    version, event_id, _, event_type, key, time, business_id, data = parts[1::2]
+    version, event_id, _, event_type, key, time, business_id, data, _ = parts[1::2]
     ids = (event_id, event_type, key, business_id)
     if version != "1.0" or not _PLAIN_IDS.fullmatch("\0".join(ids)):
         return None

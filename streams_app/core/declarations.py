@@ -109,6 +109,12 @@ class Handler:
         function = self.function.func if isinstance(self.function, partial) else self.function
         return f"{function.__module__}.{getattr(function, '__qualname__', 'handler')}"
 
+    @property
+    def once_per_name(self) -> str:
+        if callable(self.once_per):
+            return getattr(self.once_per, "__qualname__", "function") + "()"
+        return self.once_per or ""
+
     def wait_after(self, attempt: int) -> float:
         return self.backoff[min(attempt, len(self.backoff)) - 1] * random.uniform(0.8, 1.2)
 
@@ -120,6 +126,7 @@ class GroupOptions:
     strict: bool | None = None
     using: str = "default"
     breaker: bool = True
+    renamed_from: str | None = None
 
 
 @dataclass(kw_only=True, eq=False)
@@ -129,6 +136,13 @@ class Group:
     options: GroupOptions = field(default_factory=GroupOptions)
     configured: bool = False
     handlers: list[Handler] = field(default_factory=list)
+    stored_name: str = ""
+    """Its first name, which Redis and the tables keep through any rename. From the catalog."""
+    once_per_scopes: dict[Handler, str] = field(default_factory=dict)
+    """The names that those handlers' values are filed under. From the catalog."""
+
+    def __post_init__(self) -> None:
+        self.stored_name = self.stored_name or self.name
 
     def __str__(self) -> str:
         return f"{self.stream.name}/{self.name}"
@@ -137,9 +151,16 @@ class Group:
     def subscriptions(self) -> list[str]:
         return sorted({pattern for handler in self.handlers for pattern in handler.types})
 
+    @property
+    def stored_as(self) -> tuple[str, str]:
+        return self.stream.name, self.stored_name
+
+    def once_per_scope(self, handler: Handler) -> str:
+        return self.once_per_scopes.get(handler, handler.types[0])
+
     def handler_identity(self, handler: Handler) -> int:
         """Its first type names a handler, so that renaming the function changes nothing."""
-        return hash64(f"{self.stream.name}\0{self.name}\0{handler.types[0]}")
+        return hash64(f"{self.stream.name}\0{self.stored_name}\0{handler.types[0]}")
 
     def handler_for(self, event_type: str) -> Handler | None:
         for handler in self.handlers:
@@ -169,7 +190,16 @@ class Registry:
         return self._groups.setdefault((stream.name, name), Group(stream=stream, name=name))
 
     def find_group(self, stream: str, name: str) -> Group | None:
-        return self._groups.get((stream, name))
+        """By its name in the code, or by its stored name."""
+        renamed = (group for group in self._groups.values() if group.stored_as == (stream, name))
+        return self._groups.get((stream, name)) or next(renamed, None)
+
+    def shown_name(self, stream: str, stored_name: str) -> str:
+        group = self.find_group(stream, stored_name)
+        return group.name if group else stored_name
+
+    def label(self, stream: str, stored_name: str) -> str:
+        return f"{stream}/{self.shown_name(stream, stored_name)}"
 
     def all_groups(self) -> Iterator[Group]:
         return iter(list(self._groups.values()))
@@ -177,6 +207,9 @@ class Registry:
     def groups(self) -> list[Group]:
         """The groups that can run. One without handlers would acknowledge everything unhandled."""
         return [group for group in self._groups.values() if group.handlers]
+
+    def groups_of(self, stream: str) -> list[Group]:
+        return [group for group in self.groups() if group.stream.name == stream]
 
 
 registry = Registry()

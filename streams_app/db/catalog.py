@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from django.db.models import QuerySet
 
-from streams_app.core import clock
 from streams_app.core.declarations import Group, Handler, StreamOptions, registry
 from streams_app.core.hashing import UNPARTITIONED, hash64
 from streams_app.db.aliases import home_alias
@@ -12,8 +11,6 @@ from streams_app.db.clock import DatabaseNow
 from streams_app.db.leases import WORKER_PREFIX, live_leases
 from streams_app.db.transactions import guarded_transaction
 from streams_app.models import GroupRecord, HandlerState, StreamRecord
-
-_REMEMBERED_RELEASES = 20
 
 
 def stream_records() -> QuerySet[StreamRecord]:
@@ -44,7 +41,11 @@ def read_handler_state(group: Group, handler: Handler, *, lock: bool = False) ->
     row = handler_state(group, handler)
     row = (row.select_for_update() if lock else row).annotate(now=DatabaseNow())  # type: ignore[no-redef]
     while (state := row.first()) is None:
-        names = {"stream": group.stream.name, "group": group.name, "handler": handler.name[:255]}
+        names = {
+            "stream": group.stream.name,
+            "group": group.stored_name,
+            "handler": handler.name[:255],
+        }
         with guarded_transaction(home_alias()):
             new = HandlerState(identity=group.handler_identity(handler), **names)
             handler_states().bulk_create([new], ignore_conflicts=True)
@@ -83,28 +84,6 @@ def record_seen_groups(stream: str, names: Iterable[str]) -> None:
             group_records().bulk_create(new, ignore_conflicts=True)
 
 
-def _record_group(group: Group, *, deploying: bool) -> None:
-    with guarded_transaction(home_alias()):
-        record_seen_groups(group.stream.name, [group.name])
-        record = group_record(group.stream.name, group.name).select_for_update().get()
-        record.registered_at = record.registered_at or clock.now()
-        # An old worker that restarts during a deploy must not undo the new release's handlers.
-        outdated = group.subscriptions in record.earlier_subscriptions and not deploying
-        if group.subscriptions != record.subscriptions and not outdated:
-            earlier = [*record.earlier_subscriptions, record.subscriptions]
-            record.earlier_subscriptions = earlier[-_REMEMBERED_RELEASES:]
-            record.subscriptions = group.subscriptions
-        record.save()
-
-
-def record_declarations(groups: Iterable[Group], *, deploying: bool = False) -> None:
-    """`deploying` says that this code is the current release, even if it is a rollback."""
-    for stream in list(registry.streams.values()):
-        record_stream(stream, stream.partitions)
-    for group in groups:
-        _record_group(group, deploying=deploying)
-
-
 def live_workers() -> dict[tuple[str, str], dict[str, list[str]]]:
     """For each (stream, group), the subscriptions of each live worker, by its name."""
     found: dict[tuple[str, str], dict[str, list[str]]] = {}
@@ -117,7 +96,7 @@ def live_workers() -> dict[tuple[str, str], dict[str, list[str]]]:
 
 def wanted_types(group: Group) -> list[str]:
     """What the current release or any live worker of the group subscribes to."""
-    key = (group.stream.name, group.name)
+    key = group.stored_as
     current = group_record(*key).values_list("subscriptions", flat=True)
     lists = [*current, *live_workers().get(key, {}).values()]
     return sorted({pattern for patterns in lists for pattern in patterns})

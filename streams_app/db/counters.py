@@ -3,8 +3,9 @@
 import threading
 import time
 from collections import Counter
+from datetime import UTC, datetime
 
-from django.db.models import F, Sum
+from django.db.models import F, Max, Sum
 
 from streams_app.db.aliases import home_alias
 from streams_app.models import Tally
@@ -49,3 +50,14 @@ def last_hour() -> dict[tuple[str, str, str], list[int]]:
     for stream, group, outcome, minute, total in totals:
         series.setdefault((stream, group, outcome), [0] * HOUR)[minute - first] = int(total)
     return series
+
+
+def latest(outcome: str) -> list[tuple[str, str, datetime]]:
+    """The minute in which it last happened to each stream and group, within the last day."""
+    rows = Tally.objects.using(home_alias()).filter(
+        outcome=outcome, minute__gt=this_minute() - 24 * HOUR
+    )
+    found = rows.values_list("stream", "group").annotate(last=Max("minute"))
+    return [
+        (stream, group, datetime.fromtimestamp(last * 60, UTC)) for stream, group, last in found
+    ]

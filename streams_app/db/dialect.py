@@ -59,6 +59,9 @@ def once_per_session(connection: Any, read: Callable[[Any], T]) -> T:
 class Dialect(ABC):
     now: str
     """The server's clock, in microseconds since the epoch."""
+    server = "0"
+    """A number that changes when the server restarts, or another one takes its place."""
+    can_return_from_update = True
     quote = '"'
     byte_length = "OCTET_LENGTH"
     largest_stored_entry = 64 * MIB
@@ -67,6 +70,14 @@ class Dialect(ABC):
 
     def columns(self, names: str) -> str:
         return ", ".join(f"{self.quote}{name}{self.quote}" for name in names.split())
+
+    @abstractmethod
+    def name_and_system(self, connection: Any) -> tuple[str, str]:
+        """The database's real name, and what its server shares with its replicas alone."""
+
+    def writers(self, connection: Any, table: str) -> set[str] | None:
+        """The open transactions that may have written to the table. None if there is no telling."""
+        return None
 
     @abstractmethod
     def may_write(self, connection: Any, table: str) -> bool:

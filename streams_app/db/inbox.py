@@ -59,6 +59,18 @@ def select_processed(alias: str, business_hashes: Iterable[int]) -> list[Any]:
     return fetch_hot(connection, f"{sql} WHERE business_hash IN ({numbers(business_hashes)})")
 
 
+def select_applied_events(alias: str, group: str, business_hashes: set[int]) -> dict[str, int]:
+    """The attempt on which the group applied each event with one of these business IDs."""
+    if not business_hashes:
+        return {}
+    connection = connections[alias]
+    sql = (
+        f"SELECT event_id, attempt FROM {PROCESSED} WHERE business_hash IN "
+        f"({numbers(business_hashes)}) AND {dialect_of(connection).columns('group')} = %s"
+    )
+    return dict(fetch_hot(connection, sql, (group,)))
+
+
 def has_stored_events(alias: str, stream: str, group: str) -> bool:
     connection = connections[alias]
     column = dialect_of(connection).columns("group")
@@ -150,13 +162,21 @@ def select_occupied(alias: str, queues: Sequence[int]) -> dict[int, int]:
     return found
 
 
-def select_stranded(alias: str, stream: str, group: str, limit: int) -> list[int]:
-    """The group's rows that are first in their queues, and still need to be made due."""
+def select_stranded(alias: str, ids: Sequence[int]) -> list[int]:
+    """Those of these rows that are first in their queues, and still need to be made due."""
     connection = connections[alias]
     front = _from_queue(connection, "behind.line", 1)
+    sql = f"SELECT id FROM {FAILED} AS behind WHERE id IN ({numbers(ids)}) "
+    sql += f"AND id = (SELECT id {front})"
+    return [row_id for (row_id,) in fetch_hot(connection, sql)]
+
+
+def select_not_due(alias: str, stream: str, group: str, after: int, limit: int) -> list[int]:
+    """The IDs of the group's rows that have no due time, in order."""
+    connection = connections[alias]
+    column = dialect_of(connection).columns("group")
     sql = (
-        f"SELECT id FROM {FAILED} AS behind WHERE stream = %s "
-        f"AND {dialect_of(connection).columns('group')} = %s AND due_at IS NULL "
-        f"AND state = 'waiting' AND id = (SELECT id {front}) LIMIT {limit:d}"
+        f"SELECT id FROM {FAILED} WHERE stream = %s AND {column} = %s "
+        f"AND due_at IS NULL AND id > {after:d} ORDER BY due_at, id LIMIT {limit:d}"
     )
     return [row_id for (row_id,) in fetch_hot(connection, sql, (stream, group))]

@@ -85,6 +85,7 @@ class HeldLease:
                 machine=this_machine(),
                 pid=os.getpid(),
                 serves=self.serves,
+                sent_through=None,
                 expires_at=DatabaseNow(self.seconds),
             )
         )
@@ -92,8 +93,13 @@ class HeldLease:
     def renew(self) -> bool:
         return bool(self._row.filter(token=self.token).update(expires_at=DatabaseNow(self.seconds)))
 
+    def save(self, **values: Any) -> None:
+        self._row.filter(token=self.token).update(**values)
+
     def release(self) -> None:
-        self._row.filter(token=self.token).update(token="", expires_at=DatabaseNow(-1))
+        self._row.filter(token=self.token).update(
+            token="", sent_through=None, expires_at=DatabaseNow(-1)
+        )
 
     def expiry(self) -> Any:
         return self._row.values_list("expires_at", flat=True).first()

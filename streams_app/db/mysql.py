@@ -65,9 +65,14 @@ def table_charsets(connection: Any) -> set[str]:
 
 class MySQL(Dialect):
     now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+    server = "(UUID_SHORT() >> 24)"  # Its server ID and start time.
+    can_return_from_update = False
     quote = "`"
     # Escaping can make an entry six times as long, and packets over 16 MB are refused by default.
     largest_stored_entry = 2 * MIB
+
+    def name_and_system(self, connection: Any) -> tuple[str, str]:
+        return fetch(connection, "SELECT DATABASE()")[0][0], ""
 
     def may_write(self, connection: Any, table: str) -> bool:
         # A managed reader, such as Aurora's, has only the second of these set.

@@ -1,6 +1,6 @@
 """Write, select and mark outbox rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -20,6 +20,7 @@ OUTBOX = OutboxEvent._meta.db_table
 LEASE = Lease._meta.db_table
 State = OutboxEvent.State
 LARGE_PAYLOAD = 4096
+_SENT_THROUGH = f"COALESCE((SELECT sent_through FROM {LEASE} WHERE name = 'relay'), 0)"
 _MESSAGE_COLUMNS = ["event_id", *Message._fields[1:]]
 
 
@@ -59,7 +60,10 @@ def _ready_query(dialect: Dialect, limit: int) -> str:
     ]
     columns = f"state, position, id, partitions, {', '.join(message)}, {size} AS size"
     partition = dialect.columns("partition")
-    due = {State.SCHEDULED: f" AND position <= {dialect.now}"}
+    due = {
+        State.SCHEDULED: f" AND position <= {dialect.now}",
+        State.UNSENT: f" AND position = 0 AND id > {_SENT_THROUGH}",
+    }
     return " UNION ALL ".join(
         f"SELECT * FROM (SELECT {columns} FROM {OUTBOX} "
         f"WHERE state = {state:d} AND stream = %s AND {partition} = 0{due.get(state, '')} "
@@ -82,19 +86,30 @@ def select_ready(alias: str, stream: str, limit: int, token: str | None) -> list
     return fetch_hot(connection, sql, params)
 
 
-def next_backlog(alias: str, state: int, stream: str | None) -> tuple[int, str, int] | None:
-    """Skip along the index to the next (state, stream) with rows to send, and its wait if any."""
+def next_backlog(alias: str, state: int, after: str) -> tuple[str, int, int] | None:
+    """Skip along the index to the next stream with rows in this state: its first ID and wait."""
     connection = connections[alias]
     dialect = dialect_of(connection)
-    columns = f"state, stream, position - {dialect.now}"
-    order = dialect.columns("state stream partition position")
-    params: list[Any] = []
-    if stream is None:
-        where = f"state > {state:d} AND state < {State.SENT:d}"
-    else:
-        where, params = f"state = {state:d} AND stream > %s", [stream]
-    sql = f"SELECT {columns} FROM {OUTBOX} WHERE {where} ORDER BY {order} LIMIT 1"
-    return next(iter(fetch(connection, sql, params)), None)
+    order = dialect.columns("state stream partition position id")
+    sql = f"SELECT stream, id, position - {dialect.now} FROM {OUTBOX} "
+    sql += f"WHERE state = {state:d} AND stream > %s ORDER BY {order} LIMIT 1"
+    return next(iter(fetch_hot(connection, sql, [after])), None)
+
+
+def sent_through_and_last(alias: str) -> tuple[int, int]:
+    sql = f"SELECT {_SENT_THROUGH}, COALESCE((SELECT MAX(id) FROM {OUTBOX}), 0)"
+    return fetch_hot(connections[alias], sql)[0]
+
+
+def first_unsent_after(alias: str, row_id: int) -> dict[str, int]:
+    """Each stream's first unsent row. `+ 0` keeps this on the primary key."""
+    sql = f"SELECT stream, MIN(id) FROM {OUTBOX} WHERE id > {row_id:d} AND id < {2**62:d} "
+    return dict(fetch_hot(connections[alias], f"{sql} AND state + 0 = {State.UNSENT:d} GROUP BY 1"))
+
+
+def select_event_ids(alias: str, ids: Iterable[int]) -> set[str]:
+    sql = f"SELECT event_id FROM {OUTBOX} WHERE id IN ({numbers(ids)})"
+    return {event_id for (event_id,) in fetch_hot(connections[alias], sql)}
 
 
 def still_scheduled(alias: str, ids: Sequence[int]) -> set[int]:

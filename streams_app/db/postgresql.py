@@ -109,9 +109,23 @@ def _array(values: Sequence[Any]) -> str:
 
 class PostgreSQL(Dialect):
     now = "(EXTRACT(EPOCH FROM STATEMENT_TIMESTAMP()) * 1000000)::bigint"
+    server = "(EXTRACT(EPOCH FROM pg_postmaster_start_time()) * 1000000)::bigint"
     # A queue's size changes faster than its statistics. Given an upper bound, the planner would
     # sort all the rows with that value, or walk the primary key.
     seek = ">="
+
+    def name_and_system(self, connection: Any) -> tuple[str, str]:
+        allowed = "has_function_privilege('pg_control_system()', 'EXECUTE')"
+        ((name, may_ask),) = fetch(connection, f"SELECT current_database(), {allowed}")
+        question = "SELECT system_identifier FROM pg_control_system()"
+        return name, str(fetch(connection, question)[0][0]) if may_ask else ""
+
+    def writers(self, connection: Any, table: str) -> set[str]:
+        question = (
+            "SELECT virtualtransaction FROM pg_locks "
+            "WHERE relation = %s::regclass AND mode = 'RowExclusiveLock'"
+        )
+        return {name for (name,) in fetch(connection, question, (table,))}
 
     def may_write(self, connection: Any, table: str) -> bool:
         question = (

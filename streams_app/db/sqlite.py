@@ -1,5 +1,6 @@
 """SQLite, which has one writer at a time."""
 
+import os
 from typing import Any
 
 from streams_app.db.dialect import Dialect
@@ -18,6 +19,10 @@ def is_busy(error: BaseException) -> bool:
 class SQLite(Dialect):
     now = "(CAST(ROUND((JULIANDAY('now') - 2440587.5) * 86400000) AS INTEGER) * 1000 + 999)"
     byte_length = "LENGTH"
+    can_return_from_update = False
+
+    def name_and_system(self, connection: Any) -> tuple[str, str]:
+        return os.path.realpath(connection.settings_dict["NAME"]), ""
 
     def may_write(self, connection: Any, table: str) -> bool:
         read_only_uri = "mode=ro" in str(connection.settings_dict["NAME"])

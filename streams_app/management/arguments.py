@@ -96,7 +96,7 @@ def stream_and_group(stream: str | None, group: str | None) -> tuple[str | None,
     return stream, group
 
 
-def required_group(stream: str, group: str | None) -> tuple[str, str]:
+def required_group(stream: str | None, group: str | None) -> tuple[str, str]:
     found_stream, found_group = stream_and_group(stream, group)
     if found_stream is None or found_group is None:
         raise Refused("Name both the stream and the group, as in `orders shipping`.")

@@ -15,6 +15,7 @@ from django.utils import timezone
 
 from streams_app.core.outages import describe
 from streams_app.core.text import printable
+from streams_app.db import registration
 from streams_app.db.errors import DATABASE_ERRORS
 from streams_app.errors import BrokerError, Refused
 from streams_app.runtime.preflight import require_migrated
@@ -40,6 +41,7 @@ class StreamsCommand(BaseCommand):
 
     def prepare(self) -> None:
         require_migrated()
+        registration.recall()
 
     def run(self, **options: Any) -> None:
         raise NotImplementedError

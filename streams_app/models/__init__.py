@@ -1,4 +1,5 @@
 from streams_app.models.control import (
+    DatabaseToken,
     GroupRecord,
     HandlerState,
     Lease,
@@ -9,8 +10,12 @@ from streams_app.models.control import (
 from streams_app.models.inbox import DeadLetter, FailedEvent, ProcessedEvent
 from streams_app.models.outbox import Lane, OutboxEvent, ScheduledEvent
 from streams_app.models.pages import Overview, PendingEntry, Timeline
+from streams_app.models.progress import AuditRecord, Checkpoint
 
 __all__ = [
+    "AuditRecord",
+    "Checkpoint",
+    "DatabaseToken",
     "DeadLetter",
     "FailedEvent",
     "GroupRecord",

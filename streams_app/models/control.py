@@ -8,6 +8,19 @@ from django.utils.translation import gettext_lazy as _
 from streams_app.models.fields import InstantField
 
 
+class DatabaseToken(models.Model):
+    """One row, whose random token marks this database's entries and groups in Redis."""
+
+    id = models.BigAutoField(primary_key=True)
+    token = models.CharField(max_length=12)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.token
+
+
 class StreamRecord(models.Model):
     id = models.BigAutoField(primary_key=True)
     name = models.CharField(max_length=120, unique=True)
@@ -35,6 +48,14 @@ class GroupRecord(models.Model):
     subscriptions = models.JSONField(default=list)
     earlier_subscriptions = models.JSONField(default=list)
     paused = models.BooleanField(default=False)
+    # `name` never changes. These are the names that the code has given the group since.
+    later_names = models.JSONField(null=True)
+    # For each subscription, the time from which the audit holds the group to it.
+    subscribed_at = models.JSONField(null=True)
+    # Each `once_per` handler that the group has had, with the name that its values are filed under.
+    once_per_scopes = models.JSONField(null=True)
+    # With `start="new"`: each outbox's last row when the group began, by its database's token.
+    starts_after = models.JSONField(null=True)
 
     class Meta:
         default_permissions = ()
@@ -82,8 +103,11 @@ class Lease(models.Model):
     machine = models.CharField(max_length=255)
     pid = models.BigIntegerField()
     expires_at = InstantField()
-    # A worker's groups, each as [stream, group, subscriptions].
+    # A worker's groups, each as [stream, group, subscriptions]; or the streams that a relay cannot
+    # send, each as [stream, error, since].
     serves = models.JSONField(default=list)
+    # The relay's: no outbox row up to this ID is unsent, or can still commit.
+    sent_through = models.BigIntegerField(null=True)
 
     class Meta:
         default_permissions = ()

@@ -118,6 +118,8 @@ class Lane(models.Model):
     partitions = models.SmallIntegerField()
     generation = models.IntegerField(default=0)
     has_displaced = models.BooleanField(default=False)
+    # Up to this position, an entry has no row because housekeeping deleted it.
+    pruned_through = models.BigIntegerField(null=True)
 
     class Meta:
         default_permissions = ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from django.dispatch import Signal
@@ -23,7 +24,8 @@ from streams_app.core.declarations import registry
 from streams_app.db.connections import close_connections
 from streams_app.db.errors import DATABASE_ERRORS
 from streams_app.observability.totals import Totals
-from streams_app.operations import status
+from streams_app.operations import health, status
+from streams_app.operations.figures import AuditStatus
 
 _GROUP_GAUGES = {
     "backlog": ("backlog", "Entries that the group has not read"),
@@ -32,6 +34,15 @@ _GROUP_GAUGES = {
     "dead_letters": ("dead", "Dead letters"),
     "held_keys": ("held_keys", "Keys whose later events wait for a dead letter"),
     "paused": ("paused", "1 while the group is paused"),
+}
+_AUDIT_GAUGES: dict[str, tuple[Callable[[AuditStatus], float | None], str]] = {
+    "audit_checked": (attrgetter("checked"), "Events that the continuous audit has accounted for"),
+    "audit_repaired": (attrgetter("repaired"), "Missed events that the audit has queued"),
+    "audit_holes": (attrgetter("holes"), "Events that the last stream_audit found with no outcome"),
+    "audit_time_seconds": (
+        lambda a: a.last_at.timestamp() if a.last_at else None,
+        "When the audit last had events to check",
+    ),
 }
 _STREAM_GAUGES = {
     "length": ("length", "Entries in Redis"),
@@ -62,6 +73,16 @@ class StatusCollector(Collector):
         if now is None:
             return
         yield _gauge("redis_up", "1 if Redis answers", [], [(not now.redis_error,)])
+        verdict = health.judge(now)
+        yield _gauge("healthy", "1 if `stream_status --check` would pass", [], [(verdict.passes,)])
+        found = {
+            (p.code, p.subject, str(p.urgent).lower()): p.since.timestamp()
+            for p in verdict.problems
+        }
+        samples = [(*labels, since) for labels, since in found.items()]
+        yield _gauge(
+            "problem_since_seconds", "When it began", ["code", "subject", "urgent"], samples
+        )
         relays = [(outbox.database, outbox.relay_alive) for outbox in now.outboxes]
         yield _gauge("relay_up", "1 if a relay leads", ["database"], relays)
         streams, groups, labels = list(now.streams.values()), now.groups, ["stream", "group"]
@@ -79,6 +100,13 @@ class StatusCollector(Collector):
         yield _gauge("workers", "Live workers", labels, workers)
         counts = [(g.stream, g.name, len(g.breakers)) for g in groups if g.declared]
         yield _gauge("breakers_open", "Handlers whose breaker is open", labels, counts)
+        for name, (read, text) in _AUDIT_GAUGES.items():
+            yield _gauge(
+                name,
+                text,
+                labels,
+                [(g.stream, g.name, read(g.audit)) for g in groups if g.declared],
+            )
         probes = [
             (
                 g.stream,

@@ -16,7 +16,7 @@ from streams_app.db.clock import DatabaseNow
 from streams_app.errors import Refused, Superseded
 from streams_app.models import FailedEvent
 from streams_app.operations import payloads
-from streams_app.operations.audit import Action
+from streams_app.operations.actions import Action
 
 State = FailedEvent.State
 Rows = QuerySet[Any]
@@ -29,6 +29,13 @@ def about(term: str) -> Q:
     text = term.encode(errors="replace").decode()
     hashes = {hash64(text), hash64(text.strip()), hash64(text.strip().strip("\"'"))}
     return Q(business_hash__in=hashes) | Q(key_hash__in=hashes)
+
+
+def of_group(rows: Rows, name: str) -> Rows:
+    """A renamed group's rows have its stored name."""
+    renamed = [g for g in registry.groups() if g.name == name != g.stored_name]
+    own = [Q(stream=group.stream.name, group=group.stored_name) for group in renamed]
+    return rows.filter(Q(Q(group=name), *own, _connector=Q.OR))
 
 
 def causes(rows: Rows) -> Rows:

@@ -1,30 +1,24 @@
-"""Pause, resume, probe and retire groups, and give one a time range again."""
-
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from datetime import datetime
+"""Pause, resume, probe, adopt and retire groups."""
 
 from django.db.models import Q
 from django.utils.translation import gettext as _
 
-from streams_app.broker import Broker, StreamKey
-from streams_app.consumer import dedup, key_queue
-from streams_app.consumer.delivery import Delivery
-from streams_app.consumer.restore import delivery_of, in_first_sent_order
+from streams_app.broker import Broker, StreamKey, presence
+from streams_app.consumer.outboxes import Outboxes
+from streams_app.consumer.ownership import Ownership
 from streams_app.core.declarations import Group, registry
 from streams_app.core.entries import to_position
 from streams_app.core.text import suggest
-from streams_app.db import catalog
+from streams_app.db import catalog, registration
 from streams_app.db.aliases import outbox_aliases
 from streams_app.db.clock import DatabaseNow
-from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import Refused
-from streams_app.models import FailedEvent, OutboxEvent
-from streams_app.operations.audit import Action
-from streams_app.operations.dead_letters import Rows
+from streams_app.models import AuditRecord, Checkpoint
+from streams_app.operations.actions import Action
 from streams_app.operations.status import all_streams
 
-State = FailedEvent.State
+ADOPTED_FOR = 600
+"""Seconds that another copy's workers keep away, while this database's are being started."""
 
 
 def stream_keys(broker: Broker, stream: str) -> list[StreamKey]:
@@ -46,24 +40,39 @@ def declared_group(stream: str, name: str) -> Group:
 
 def set_paused(stream: str, name: str, actor: str, *, paused: bool) -> None:
     group = declared_group(stream, name)
-    if not catalog.group_record(stream, name).exists():
-        catalog.record_declarations([group])
+    if not catalog.group_record(*group.stored_as).exists():
+        for refusal in registration.record_declarations([group]):
+            raise Refused(refusal)
     Action(actor, "pause" if paused else "resume", f"group {group}")
-    catalog.group_record(stream, name).update(paused=paused)
+    catalog.group_record(*group.stored_as).update(paused=paused)
 
 
 def probe(stream: str, name: str, actor: str) -> None:
     """Make the group's open breakers try an event now."""
     group = declared_group(stream, name)
-    states = catalog.handler_states().filter(stream=stream, group=name).exclude(opened_at=None)
+    states = (
+        catalog.handler_states()
+        .filter(stream=stream, group=group.stored_name)
+        .exclude(opened_at=None)
+    )
     if not states.update(next_probe_at=DatabaseNow()):
         raise Refused(_("No breaker of %(group)s is open.") % {"group": group})
     Action(actor, "probe", f"group {group}")
 
 
+def adopt(broker: Broker, group: Group, actor: str) -> None:
+    """Say that this database serves the group from now on, and that it is no renamed one."""
+    Action(actor, "adopt", f"group {group}")
+    catalog.record_stream(group.stream, group.stream.partitions)
+    registration.record_group(group)
+    partitions = [key.partition for key in stream_keys(broker, group.stream.name)]
+    owner = Ownership(group, broker, Outboxes(group)).settle(partitions, adopt=True)
+    presence.announce(broker, owner, ADOPTED_FOR)
+
+
 def retire(broker: Broker, stream: str, name: str, actor: str, *, force: bool) -> None:
     """Forget a group, so that the stream and the outbox no longer keep anything for it."""
-    keys = stream_keys(broker, stream)
+    keys, name = stream_keys(broker, stream), registration.stored_name(stream, name)
     states = [key.inspect() for key in keys]
     known = catalog.known_groups(stream).union(*(state.groups for state in states))
     if name not in known:
@@ -84,81 +93,7 @@ def retire(broker: Broker, stream: str, name: str, actor: str, *, force: bool) -
         key.destroy_group(name)
     catalog.group_record(stream, name).delete()
     catalog.handler_states().filter(stream=stream, group=name).delete()
-
-
-@dataclass
-class ReplayCounts:
-    queued: int = 0
-    already_handled: int = 0
-    not_subscribed: int = 0
-
-
-def _passed_by(broker: Broker, group: Group) -> Q:
-    """What the group has yet to read will come in its turn; queuing it now would break order."""
-    passed = Q(pk__in=[])
-    for key in stream_keys(broker, group.stream.name):
-        state = key.inspect()
-        reached = state.groups[group.name].acknowledged if group.name in state.groups else 0
-        trimmed = to_position(state.first_id) - 1 if state.first_id else 2**62
-        passed |= Q(partition=key.partition, position__lte=max(reached, trimmed))
-    return passed
-
-
-def _range(
-    broker: Broker, group: Group, since: datetime, until: datetime | None
-) -> Iterator[list[Delivery]]:
-    passed = _passed_by(broker, group)
+    own = Q(group_identity=catalog.group_identity(stream, name))
     for alias in outbox_aliases():
-        rows = OutboxEvent.objects.using(alias).filter(
-            passed, state=OutboxEvent.State.SENT, stream=group.stream.name, time__gte=since
-        )
-        for chunk in in_first_sent_order(rows.filter(time__lte=until) if until else rows):
-            yield [delivery_of(group, row) for row in chunk]
-
-
-def replay_range(
-    broker: Broker,
-    group: Group,
-    since: datetime,
-    until: datetime | None,
-    actor: str,
-    *,
-    reapply: bool,
-    dry_run: bool,
-    progress: Callable[[int], object],
-) -> ReplayCounts:
-    detail = f"group {group} from {since.isoformat()} to {until.isoformat() if until else 'now'}"
-    action = (
-        None if dry_run else Action(actor, "reapply range" if reapply else "replay range", detail)
-    )
-    counts = ReplayCounts()
-    for deliveries in _range(broker, group, since, until):
-        wanted = [delivery for delivery in deliveries if delivery.handler is not None]
-        counts.not_subscribed += len(deliveries) - len(wanted)
-        if not wanted:
-            continue
-        dedup.prepare(wanted)
-        applied = dedup.find(wanted)
-        # Only the event that was applied is applied again, never its duplicates.
-        again = {
-            d for d in applied if reapply and d.message and applied[d].event_id == d.message.id
-        }
-        stored, _occupied = key_queue.find(wanted)
-        rows = key_queue.rows_on(group.options.using)
-        resolved = rows.filter(identity__in=[d.identity for d in again], state=State.RESOLVED)
-        stored -= set(resolved.values_list("identity", flat=True))
-        todo = [d for d in wanted if d.identity not in stored and (d in again or d not in applied)]
-        counts.queued += len(todo)
-        counts.already_handled += len(wanted) - len(todo)
-        if action is not None and todo:
-            _queue(todo, again, resolved)
-            action.done(len(todo))
-        progress(counts.queued)
-    return counts
-
-
-def _queue(todo: list[Delivery], again: set[Delivery], resolved: Rows) -> None:
-    """A resolved dead letter makes way for a new row, which goes in order with the others."""
-    with guarded_transaction(resolved.db):
-        resolved._raw_delete(resolved.db)  # type: ignore[attr-defined]
-        key_queue.append(todo, apply_anyway=again)
+        Checkpoint.objects.using(alias).filter(own).delete()
+        AuditRecord.objects.using(alias).filter(own).delete()

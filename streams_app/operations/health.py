@@ -2,11 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from streams_app.operations.status import GroupStatus, OpenBreaker, Status, StreamStatus
+from streams_app.conf import DAY, get_settings
+from streams_app.operations.figures import (
+    GroupStatus,
+    OpenBreaker,
+    OutboxStatus,
+    Status,
+    StreamStatus,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +33,8 @@ class Problem:
     subject: str
     text: str
     remedy: str
+    # When it began or, if that is not known, when it was seen.
+    since: datetime
     # False for what an operator should know but need not be woken for.
     urgent: bool = True
 
@@ -38,42 +48,100 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
 
 
+def _ago(seconds: float | None = 0) -> datetime:
+    return datetime.now(UTC) - timedelta(seconds=seconds or 0)
+
+
 def _over(value: float | None, limit: float | None) -> bool:
     return value is not None and limit is not None and value > limit
 
 
-def problems(status: Status, limits: Thresholds) -> list[Problem]:
-    found = []
+@dataclass(frozen=True)
+class Health:
+    problems: list[Problem]
+
+    @property
+    def passes(self) -> bool:
+        """What `--check`, the JSON and the metric say."""
+        return not any(problem.urgent for problem in self.problems)
+
+    @property
+    def headline(self) -> str:
+        if not self.problems:
+            return _("Healthy: nothing needs attention.")
+        return _("Nothing is urgent, but read the notes.") if self.passes else ""
+
+
+def judge(status: Status, limits: Thresholds | None = None) -> Health:
+    """The one judgement behind the overview, `stream_status` and the metrics."""
+    limits, found = limits or Thresholds(age=get_settings().alert_age), []
     if status.redis_error:
         remedy = _("Bring Redis back. Meanwhile events wait safely in the outbox.")
-        found.append(Problem("redis", "Redis", status.redis_error, remedy))
-    for outbox in status.outboxes:
-        if outbox.unsent and not outbox.relay_alive and not status.redis_error:
-            text = _("No relay is running, and the outbox holds unsent events.")
-            remedy = _("Run manage.py stream_consume, or stream_relay.")
-            found.append(Problem("no_relay", outbox.database, text, remedy))
+        found.append(Problem("redis", "Redis", status.redis_error, remedy, _ago()))
+    else:
+        found += _of_processes(status)
     for stream in status.streams.values():
         found += _of_stream(stream, limits)
         for group in stream.groups.values():
-            found += _of_group(group, limits)
-    return sorted(found, key=lambda problem: not problem.urgent)
+            found += [*_of_group(group, limits), *_of_audit(group)]
+    return Health(sorted(found, key=lambda problem: not problem.urgent))
+
+
+def _of_processes(status: Status) -> Iterator[Problem]:
+    for outbox in status.outboxes if status.streams else ():
+        if not outbox.relay_alive:
+            yield _of_missing_relay(outbox)
+    idle = [g for g in status.groups if g.declared and not g.workers and not g.has_work]
+    if idle:
+        subject = f"{idle[0].stream}/{idle[0].name}"
+        text = ngettext(
+            "No worker is alive. Nothing is waiting yet.",
+            "No worker is alive for this group, nor for %(more)d more. Nothing is waiting yet.",
+            len(idle),
+        )
+        remedy = _("Run manage.py stream_consume.")
+        yield Problem("idle", subject, text % {"more": len(idle) - 1}, remedy, _ago(), urgent=False)
+
+
+def _of_missing_relay(outbox: OutboxStatus) -> Problem:
+    text = _("No relay is running, so new events will wait in the outbox.")
+    if outbox.unsent:
+        text = _("No relay is running, and the outbox holds unsent events.")
+    remedy, since = _("Run manage.py stream_consume, or stream_relay."), outbox.relay_seen_at
+    return Problem("no_relay", outbox.database, text, remedy, since or _ago(), bool(outbox.unsent))
 
 
 def _of_stream(stream: StreamStatus, limits: Thresholds) -> Iterator[Problem]:
+    name, unsent_since = stream.name, _ago(stream.unsent_age)
     if stream.error:
         remedy = _("Look for another kind of key with this name, or a missing ACL permission.")
-        yield Problem("stream_error", stream.name, stream.error, remedy)
+        yield Problem("stream_error", name, stream.error, remedy, _ago())
+    if stream.relay_error and stream.relay_error_at:
+        text = _("The relay cannot send. %(error)s") % {"error": stream.relay_error}
+        remedy = _("Remove the cause. Meanwhile events wait safely in the outbox.")
+        if "maxmemory" in stream.relay_error:
+            remedy = _("Let the slowest group catch up, or raise Redis's maxmemory.")
+        yield Problem("relay_error", name, text, remedy, stream.relay_error_at)
+    if stream.needs_resend:
+        text = _("Redis has lost events that are still owed.")
+        remedy = _("A relay resends them from the outbox. Run manage.py stream_consume.")
+        yield Problem("needs_resend", name, text, remedy, _ago())
+    if stream.lost_at:
+        text = _(
+            "Redis lost this stream or its groups. Unread entries of other producers may be gone."
+        )
+        remedy = _("Ask them to resend. This project's own events come again from the outbox.")
+        yield Problem("redis_lost", name, text, remedy, stream.lost_at, urgent=False)
     if stream.changing_to and stream.unsent:
-        text = _("New events wait for the change to %(count)d partitions.") % {
-            "count": stream.changing_to
-        }
+        text = _("New events wait for the change to %(count)d partitions.")
         remedy = _("It happens once every group has caught up. Start or retire those that lag.")
-        yield Problem("repartition", stream.name, text, remedy, urgent=False)
+        text %= {"count": stream.changing_to}
+        yield Problem("repartition", name, text, remedy, unsent_since, urgent=False)
     if _over(stream.unsent_age, limits.age):
         text = _("An event has been in the outbox for %(age)s.") % {
             "age": duration(stream.unsent_age)
         }
-        yield Problem("outbox_age", stream.name, text, _("The relay's log says why."))
+        yield Problem("outbox_age", name, text, _("The relay's log says why."), unsent_since)
 
 
 def _held_keys(count: int) -> str:
@@ -96,42 +164,90 @@ def _of_breaker(group: GroupStatus, breaker: OpenBreaker) -> Problem:
         "to probe now: manage.py stream_group probe %(names)s"
     )
     remedy %= {"wait": duration(breaker.next_probe_in), "names": f"{group.stream} {group.name}"}
-    return Problem("breaker", f"{group.stream}/{group.name}", f"{text.rstrip('.')}.", remedy)
+    return Problem(
+        "breaker",
+        f"{group.stream}/{group.name}",
+        f"{text.rstrip('.')}.",
+        remedy,
+        _ago(breaker.open_for),
+    )
+
+
+def _of_audit(group: GroupStatus) -> Iterator[Problem]:
+    subject, audit = f"{group.stream}/{group.name}", group.audit
+    if audit.holes and audit.full_at:
+        text = _("The audit found events with no outcome: %(count)s.") % {
+            "count": f"{audit.holes:,}"
+        }
+        yield Problem(
+            "holes", subject, text, _("Run manage.py stream_audit --repair."), audit.full_at
+        )
+    if audit.repaired_at and audit.repaired_at > _ago(DAY):
+        text = _("The audit has queued events that the group had missed: %(count)s so far.")
+        remedy = _("Find out who else acknowledges this group's entries, or deletes its rows.")
+        text %= {"count": f"{audit.repaired:,}"}
+        yield Problem("repaired", subject, text, remedy, audit.repaired_at, urgent=False)
 
 
 def _of_group(group: GroupStatus, limits: Thresholds) -> Iterator[Problem]:
-    subject = f"{group.stream}/{group.name}"
-    if group.blocks_trimming:
-        remedy = _(
-            "Start its worker, or if it is gone for good: manage.py stream_group retire %(names)s"
-        )
-        remedy %= {"names": f"{group.stream} {group.name}"}
+    subject, since = f"{group.stream}/{group.name}", _ago(group.oldest_age)
+    retire = _(
+        "Start its worker, or if it is gone for good: manage.py stream_group retire %(names)s"
+    )
+    retire %= {"names": f"{group.stream} {group.name}"}
+    if group.removed and group.has_work and not group.workers:
+        text = _("The group is no longer in the code, and events are waiting for it.")
+        yield Problem("removed", subject, text, f"{retire} --force", since)
+    elif group.blocks_trimming:
         text = _("The group keeps the stream from being trimmed.")
-        yield Problem("blocks_trimming", subject, text, remedy, urgent=False)
+        yield Problem("blocks_trimming", subject, text, retire, since, urgent=False)
     if _over(group.dead, limits.dead):
         text = ngettext("%(count)s dead letter.", "%(count)s dead letters.", group.dead)
         remedy = _("Fix the cause, then replay or discard.") + _held_keys(group.held_keys)
-        yield Problem("dead", subject, text % {"count": f"{group.dead:,}"}, remedy)
+        yield Problem(
+            "dead", subject, text % {"count": f"{group.dead:,}"}, remedy, group.dead_since or since
+        )
     for breaker in group.breakers:
         yield _of_breaker(group, breaker)
-    if not group.declared:
-        return
+    if group.refusal:
+        yield Problem("refused", subject, _("Workers refuse this group."), group.refusal, since)
+    elif group.declared:
+        yield from _of_own_group(group, limits, subject, since)
+
+
+def _of_own_group(
+    group: GroupStatus, limits: Thresholds, subject: str, since: datetime
+) -> Iterator[Problem]:
+    run = _("Run manage.py stream_consume.")
+    resume = _("Resume it: manage.py stream_group resume %(names)s")
+    resume %= {"names": f"{group.stream} {group.name}"}
+    if group.behind:
+        text = _("The database has gone back in time. A worker has yet to rewind the group.")
+        yield Problem("behind", subject, text, run, since)
+    elif group.rewound_at:
+        text = _("The database went back in time, and the group was rewound to match.")
+        remedy = _("Look through the dead letters for events that the database has lost.")
+        yield Problem("rewound", subject, text, remedy, group.rewound_at, urgent=False)
     if group.paused:
-        yield Problem("paused", subject, _("The group is paused."), _("Resume it."), urgent=False)
-    if (group.backlog or group.pending or group.retrying) and not group.workers:
-        remedy = _("Run manage.py stream_consume.")
+        yield Problem("paused", subject, _("The group is paused."), resume, since, urgent=False)
+    if group.has_work and not group.workers:
         yield Problem(
-            "no_worker", subject, _("Events are waiting, and no worker is alive."), remedy
+            "no_worker", subject, _("Events are waiting, and no worker is alive."), run, since
         )
+    # More workers would not help with any of these.
+    first = resume if group.paused else "" if group.workers else run
+    if group.breakers or group.held_keys:
+        first = first or _("Deal with the group's open breaker or dead letters first.")
     if _over(group.oldest_age, limits.age):
         text = _("An event has waited for %(age)s.") % {"age": duration(group.oldest_age)}
-        remedy = _("Look at the pending and retrying events, or add workers.")
-        if group.breakers or group.held_keys:
-            remedy = _("Deal with the group's open breaker or dead letters first.")
-        yield Problem("age", subject, text, remedy)
+        remedy = first or _("Look at the pending and retrying events, or add workers.")
+        yield Problem("age", subject, text, remedy, since)
     if _over(group.backlog, limits.backlog):
         text = _("The backlog is %(count)s events.") % {"count": f"{group.backlog:,}"}
-        yield Problem("backlog", subject, text, _("Add workers or threads, or handle in batches."))
+        remedy = first or _("Add workers or threads, or handle in batches.")
+        yield Problem("backlog", subject, text, remedy, since)
     if _over(group.pending, limits.pending):
         text = _("%(count)s entries are pending.") % {"count": f"{group.pending:,}"}
-        yield Problem("pending", subject, text, _("Look for a slow handler or a busy key."))
+        yield Problem(
+            "pending", subject, text, first or _("Look for a slow handler or a busy key."), since
+        )

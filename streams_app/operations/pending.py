@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from django.db import transaction
@@ -10,13 +9,15 @@ from django.utils.translation import gettext as _
 
 from streams_app.broker import Broker, GroupReader, StreamKey
 from streams_app.broker.streams import PendingInfo
+from streams_app.consumer.checkpoints import Checkpoints
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.ordering import PendingAhead
+from streams_app.consumer.outboxes import Outboxes
 from streams_app.core.codec import Message
 from streams_app.core.declarations import registry
-from streams_app.errors import GroupMissing, Refused
+from streams_app.errors import GroupChanged, GroupMissing, GroupRefused, Refused
 from streams_app.operations import payloads
-from streams_app.operations.audit import Action
+from streams_app.operations.actions import Action
 from streams_app.operations.status import all_streams
 from streams_app.operations.waiting import make_dead_letter
 
@@ -28,7 +29,11 @@ class Address(NamedTuple):
     entry_id: str
 
     def __str__(self) -> str:
-        return f"{self.stream}/{self.group} {self.entry_id}"
+        return f"{self.label} {self.entry_id}"
+
+    @property
+    def label(self) -> str:
+        return registry.label(self.stream, self.group)
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ def _groups_with_pending(broker: Broker, stream: str, group: str) -> Iterator[Ad
         for partition in sorted(partitions) if stream in ("", name) else ():
             groups = StreamKey(broker, name, partition).inspect().groups
             for found in sorted(groups):
-                if groups[found].pending and group in ("", found):
+                if groups[found].pending and group in ("", found, registry.shown_name(name, found)):
                     yield Address(name, partition, found, "")
 
 
@@ -112,12 +117,23 @@ def move_to_dead_letters(broker: Broker, address: Address, actor: str) -> None:
     if group is None:
         raise Refused(_("This group belongs to another service, which keeps its own dead letters."))
     reader, delivery = _reader(broker, pending), Delivery(group, pending.info.entry)
-    order, _head = PendingAhead(reader).order(address.partition, [delivery], 1)
+    reader.serve([address.partition])
+    checkpoints = Checkpoints(group, reader, Outboxes(group))
+    try:
+        checkpoints.establish()
+    except (GroupChanged, GroupRefused) as error:
+        raise Refused(str(error) or _("The group has just changed. Try again.")) from error
+    find(broker, address)  # Unless that has rewound the group.
+    order = PendingAhead(reader).order([delivery], reader.summary(address.partition), 1)
     if group.options.strict is not False and order.blocker:
         raise Refused(_("An earlier entry for this key is pending. Deal with that one first."))
     action = Action(actor, "move to dead letters", f"pending entry {address}")
     make_dead_letter(delivery, action.actor)
     action.done(1)
+
+    def acknowledge() -> None:
+        note = checkpoints.commit([address.partition])[address.partition]
+        checkpoints.acknowledge(reader, address.partition, [address.entry_id], note)
+
     # Under ATOMIC_REQUESTS the dead letter is not safe until the request commits.
-    acknowledge = partial(reader.acknowledge, address.partition, [address.entry_id])
     transaction.on_commit(acknowledge, using=group.options.using)

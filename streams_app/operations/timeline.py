@@ -7,11 +7,11 @@ from django.utils.translation import gettext as _
 
 from streams_app.broker import Broker, KeyState, StreamKey
 from streams_app.consumer import dedup
-from streams_app.consumer.restore import delivery_of
-from streams_app.core import clock
+from streams_app.consumer.outboxes import delivery_of
+from streams_app.consumer.planner import start_of
 from streams_app.core.declarations import matches, registry
 from streams_app.core.entries import to_position
-from streams_app.db import catalog
+from streams_app.db import catalog, identity
 from streams_app.db.aliases import outbox_aliases
 from streams_app.errors import BrokerError
 from streams_app.models import FailedEvent, GroupRecord, OutboxEvent, ProcessedEvent
@@ -69,10 +69,11 @@ class Timeline:
                     and record.name not in story.outcomes
                 ):
                     if record.registered_at and not matches(story.type, record.subscriptions):
-                        story.unsubscribed.append(record.name)
+                        story.unsubscribed.append(registry.shown_name(story.stream, record.name))
                     else:
                         story.outcomes[record.name] = self._infer(story.outbox, record)
-            story.outcomes = dict(sorted(story.outcomes.items()))
+            named = {registry.shown_name(story.stream, n): o for n, o in story.outcomes.items()}
+            story.outcomes = dict(sorted(named.items()))
 
     def _story(self, row: ProcessedEvent | FailedEvent, time: datetime) -> Story:
         new = Story(row.stream, row.type, row.business_id, time)
@@ -114,11 +115,11 @@ class Timeline:
         group = registry.find_group(record.stream, record.name)
         if row.state != OutboxEvent.State.SENT:
             return Outcome("skipped", _("not sent"))
-        starts = record.registered_at if group and group.options.start == "new" else None
-        if starts and clock.to_instant(row.time) < clock.to_instant(starts):
-            return Outcome("skipped", _("older than the group"))
         if group:
-            delivery = delivery_of(group, row)
+            token = identity.token_of(str(row._state.db))
+            delivery = delivery_of(group, row, row.partition, row.first_position or 0, token)
+            if (start := start_of(group)) and start.is_after(delivery):
+                return Outcome("skipped", _("older than the group"))
             dedup.prepare([delivery])
             if delivery.dedup_row and delivery.dedup_row[:2] in self._applied:
                 return Outcome("duplicate", _("skipped as a duplicate"))

@@ -12,7 +12,7 @@ from streams_app.consumer.user_code import Caller
 from streams_app.db.clock import DatabaseNow
 from streams_app.errors import MovedByOperator
 from streams_app.models import FailedEvent, OutboxEvent
-from streams_app.operations.audit import Action
+from streams_app.operations.actions import Action
 from streams_app.operations.dead_letters import Rows, group_of, id_chunks
 from streams_app.outbox import write
 

@@ -9,8 +9,9 @@ from django.db.models import Case, F, Q, QuerySet, When
 from streams_app.broker import Anchor, Broker, KeyState, StreamKey
 from streams_app.conf import get_settings
 from streams_app.core import clock
+from streams_app.core.codec import origin_text
 from streams_app.core.entries import position_at, to_position
-from streams_app.db import catalog
+from streams_app.db import paging
 from streams_app.db.leases import HeldLease
 from streams_app.db.outbox import holds_relay_lease, mark_sent
 from streams_app.models import Lane, OutboxEvent
@@ -18,8 +19,6 @@ from streams_app.outbox.ready import ReadyRow
 
 State = OutboxEvent.State
 CHUNK = 400
-PROBE_SIZE = 1000
-MOST_RANGES = 50
 
 
 class LeaseLost(Exception):
@@ -31,26 +30,38 @@ def sent_rows(alias: str, stream: str, partition: int) -> QuerySet[OutboxEvent]:
     return rows.filter(state=State.SENT).order_by("position")
 
 
-def learn_groups(stream: str, key: StreamKey, state: KeyState) -> set[str]:
-    """Record the groups that other services have created, and return all that are known."""
-    known = catalog.known_groups(stream)
-    if state.groups.keys() - known:
-        # Look again, or a group that was retired since `state` was read would come back.
-        seen = key.inspect().groups.keys() - known
-        catalog.record_seen_groups(stream, seen)
-        known |= seen
-    return known
+def lost_rows(alias: str, stream: str) -> QuerySet[OutboxEvent]:
+    return OutboxEvent.objects.using(alias).filter(state=State.LOST, stream=stream, partition=0)
+
+
+def unsent_rows(alias: str, stream: str) -> QuerySet[OutboxEvent]:
+    rows = OutboxEvent.objects.using(alias).filter(state=State.UNSENT, stream=stream)
+    return rows.filter(partition=0, position=0)
+
+
+def anchors_of(row: Lane) -> list[Anchor]:
+    """The oldest and the last entry that some group still needs, if there are any.
+
+    Redis loses a head or a tail, so if these two are there, all between are.
+    """
+    assert row._state.db is not None
+    sent = sent_rows(row._state.db, row.stream, row.partition).filter(position__gt=row.mark)
+    first = (rows := sent.values_list("position", "event_id")).first()
+    return [Anchor(*first), Anchor(*rows.last() or first)] if first else []
 
 
 class PartitionCursor:
     """Every write is one statement behind the lease, so a frozen relay holds no database lock."""
 
-    def __init__(self, row: Lane, broker: Broker, lease: HeldLease) -> None:
+    def __init__(self, row: Lane, broker: Broker, lease: HeldLease, token: str) -> None:
         self.row = row
+        self.token = token
         self.lease = lease
         self.alias = lease.alias
         self.key = StreamKey(broker, row.stream, row.partition)
         self.sent = sent_rows(self.alias, row.stream, row.partition)
+        self.oldest: Anchor | None
+        self.last: Anchor | None
         self._load_anchors()
 
     @property
@@ -61,12 +72,7 @@ class PartitionCursor:
         return self.sent.filter(position__gt=after).values_list("position", "event_id")
 
     def _load_anchors(self) -> None:
-        """Redis loses a head or a tail, so if these two entries are there, all between are."""
-        rows = self._unconfirmed(self.acked_through)
-        first = rows.first()
-        last = first and rows.last()
-        self.oldest = first and Anchor(*first)
-        self.last = last and Anchor(*last)
+        self.oldest, self.last = anchors_of(self.row) or (None, None)
 
     @property
     def anchors(self) -> list[Anchor]:
@@ -120,7 +126,8 @@ class PartitionCursor:
         after = max(
             self.acked_through, self.last.position if self.last else 0, rows[-1].first_position
         )
-        first = self.key.append([row.message for row in rows], self.anchors, after)
+        messages = [(row.message, origin_text(self.token, row.id)) for row in rows]
+        first = self.key.append(messages, self.anchors, after)
         if first is not None:
             self.oldest = self.oldest or Anchor(first, rows[0].message.id)
             self.last = Anchor(first + len(rows) - 1, rows[-1].message.id)
@@ -132,13 +139,14 @@ class PartitionCursor:
         rolled_back = self.last is not None and to_position(state.last_id) < self.last.position
         return state if state.intact and not rolled_back else None
 
-    def advance(self, state: KeyState, known_groups: set[str]) -> None:
+    def advance(self, state: KeyState, known_groups: set[str], *, redis_is_full: bool) -> None:
         if self.oldest is None or self.last is None:
             return
         acknowledged = state.acknowledged_by_all(known_groups)
         if acknowledged is None:
             # Nobody reads this stream, so its entries are owed only for the retention time.
-            acknowledged = position_at(clock.now() - int(get_settings().keep_outbox * clock.SECOND))
+            expired = position_at(clock.ago(get_settings().keep_outbox))
+            acknowledged = self.last.position if redis_is_full else expired
         through = min(acknowledged, self.last.position)
         if through < self.oldest.position:
             return
@@ -149,43 +157,50 @@ class PartitionCursor:
             self._save(has_displaced=False)
 
     def resend_is_owed(self) -> bool:
-        outbox = OutboxEvent.objects.using(self.alias)
-        return outbox.filter(state=State.LOST, stream=self.row.stream).exists()
+        return lost_rows(self.alias, self.row.stream).exists()
 
-    def _probe(self) -> Iterator[tuple[int, bool]]:
-        after = self.acked_through
-        while anchors := [Anchor(*row) for row in self._unconfirmed(after)[:PROBE_SIZE]]:
-            yield from zip((a.position for a in anchors), self.key.present(anchors), strict=True)
-            after = anchors[-1].position
-            if not self.lease.renew():
-                raise LeaseLost
+    def _unconfirmed_pages(self) -> Iterator[list[Anchor]]:
+        rows = self.sent.filter(position__gt=self.acked_through)
+        for page in paging.pages(rows, "position", "event_id"):
+            yield [Anchor(position, event_id) for position, _, event_id in page]
 
-    def mark_lost(self) -> int:
-        """Queue the unconfirmed rows that Redis no longer has for resending, and count them."""
-        ranges: list[list[int]] = []
-        in_range = False
-        for position, present in self._probe():
-            if not present and (in_range or len(ranges) == MOST_RANGES):
-                ranges[-1][1] = position
-            elif not present:
-                ranges.append([position, position])
-            in_range = not present
-        count = 0
-        if ranges:
+    def mark_lost(self) -> Iterator[int]:
+        """Queue the unconfirmed rows that Redis no longer has for resending.
+
+        Yield the count for each page, so that other streams can be served in between.
+        """
+        for anchors in self._unconfirmed_pages():
+            state = self.key.inspect()
+            found = self.key.present(anchors) if state.length else [False] * len(anchors)
+            lost = [a.position for a, present in zip(anchors, found, strict=True) if not present]
             # Any later entry may be one of ours, even if its append was never recorded.
-            head = to_position(self.key.inspect().first_id or "0")
-            if ranges[0][0] < head:
+            end = to_position(state.last_id) if state.length else 0
+            if lost and lost[0] < end and not self.row.has_displaced:
                 self._save(has_displaced=True)
-            within = Q(*(Q(position__range=span) for span in ranges), _connector=Q.OR)
-            count = self.sent.filter(within, self._leased()).update(
-                # MySQL assigns from left to right, so `position` changes after it was read.
-                displaced=Case(When(position__lt=head, then=True), default="displaced"),
-                lost_position=F("position"),
-                position=F("first_position"),
-                state=State.LOST,
-                partition=0,
-            )
-        if not self.lease.renew():
-            raise LeaseLost
+            whole = len(lost) == len(anchors)
+            rows = Q(position__range=(lost[0], lost[-1])) if whole else Q(position__in=lost)
+            yield self._queue_for_resending(rows, end) if lost else 0
         self._load_anchors()
+
+    def _queue_for_resending(self, rows: Q, end: int) -> int:
+        still_displaced = Q(displaced=True, lost_position__lt=end)
+        count = self.sent.filter(rows, self._leased()).update(
+            # MySQL assigns from left to right, so `position` changes after it was read.
+            lost_position=Case(When(still_displaced, then="lost_position"), default="position"),
+            displaced=Case(When(still_displaced | Q(position__lt=end), then=True)),
+            position=F("first_position"),
+            state=State.LOST,
+            partition=0,
+        )
+        if not count:
+            raise LeaseLost
         return count
+
+    def take_back(self) -> Iterator[int]:
+        """Remove our unconfirmed entries from Redis, and queue them for resending."""
+        for anchors in self._unconfirmed_pages():
+            self.key.delete([anchor.position for anchor in anchors])
+            yield self._queue_for_resending(
+                Q(position__range=(anchors[0].position, anchors[-1].position)), 0
+            )
+        self._load_anchors()

@@ -5,9 +5,8 @@ from bisect import bisect_right
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
-from streams_app.core.clock import SECOND
 from streams_app.core.codec import Message
-from streams_app.db.outbox import next_backlog, select_ready, still_scheduled
+from streams_app.db.outbox import select_ready, still_scheduled
 from streams_app.models import OutboxEvent
 
 State = OutboxEvent.State
@@ -21,18 +20,6 @@ class ReadyRow(NamedTuple):
     first_position: int
     partitions: int
     message: Message
-
-
-def backlog(alias: str) -> dict[str, float]:
-    """Each stream with rows to send, and the seconds until the first is due (0 if it is)."""
-    waits: dict[str, float] = {}
-    found = next_backlog(alias, 0, None)
-    while found:
-        state, stream, wait = found
-        due_in = max(wait / SECOND, 0) if state == State.SCHEDULED else 0
-        waits[stream] = min(waits.get(stream, due_in), due_in)
-        found = next_backlog(alias, state, stream) or next_backlog(alias, state, None)
-    return waits
 
 
 def next_batch(alias: str, stream: str, token: str | None = None) -> tuple[list[ReadyRow], bool]:

@@ -9,11 +9,15 @@ from django.db import connections
 from streams_app.broker import Broker
 from streams_app.broker.notifier import QUIET_FOR, Notifier
 from streams_app.conf import get_settings
+from streams_app.core import clock
+from streams_app.core.outages import describe
 from streams_app.core.polling import Polling
+from streams_app.db.errors import DATABASE_ERRORS, is_lock_error, refuse_if_setup_error
 from streams_app.db.leases import RELAY, HeldLease
-from streams_app.errors import BrokerError, BrokerUnavailable
+from streams_app.db.sqlite import is_busy
+from streams_app.errors import BrokerError, BrokerFull, BrokerUnavailable
 from streams_app.models import Lane
-from streams_app.outbox import ready
+from streams_app.outbox import backlog
 from streams_app.outbox.cursor import LeaseLost
 from streams_app.outbox.sender import AtHome, StreamSender
 
@@ -40,6 +44,8 @@ class Relay:
         self.leading = False
         self._polling = Polling()
         self.senders: dict[str, StreamSender] = {}
+        self._backlog = backlog.Backlog(self.lease)
+        self._told: dict[str, list[object]] = {}
         self._ready: set[str] = set()
         self._renew_at = self._poll_at = self._due_at = 0.0
         self._notifier_works = False
@@ -49,9 +55,10 @@ class Relay:
         try:
             if not self._lead():
                 self.pause(BURST_PAUSE * 5 if self.burst else self._polling.interval())
-                return self.burst and 0 in ready.backlog(self.alias).values()
-            worked = self._poll()
-            worked |= self._send()
+                return self.burst and 0 in backlog.waits(self.alias).values()
+            self._poll()
+            worked = self._send()
+            self._tell_of_failures()
         except LeaseLost:
             self.forget()
             return True
@@ -70,6 +77,26 @@ class Relay:
     def failures(self) -> list[BaseException]:
         return [s.outage.error for s in list(self.senders.values()) if s.outage.error is not None]
 
+    def redis_is_full(self) -> bool:
+        return any(isinstance(error, BrokerFull) for error in self.failures())
+
+    def hurry(self) -> None:
+        """Room has been made, so end the backoff."""
+        for sender in list(self.senders.values()):
+            if isinstance(sender.outage.error, BrokerFull):
+                sender.resume_at = self._due_at = 0.0
+
+    def _tell_of_failures(self) -> None:
+        """On the lease, where the overview and `stream_status` find them."""
+        failing = {
+            name: self._told.get(name) or [name, describe(sender.outage.error), clock.now()]
+            for name, sender in self.senders.items()
+            if sender.outage.error is not None
+        }
+        if failing != self._told:
+            self.lease.save(serves=list(failing.values()))
+            self._told = failing
+
     def _lead(self) -> bool:
         now = time.monotonic()
         if self.leading and now < self._renew_at:
@@ -81,7 +108,7 @@ class Relay:
         if self.lease.acquire():
             streams = Lane.objects.using(self.alias).values_list("stream", flat=True).distinct()
             self.senders = {name: self._sender(name) for name in streams}
-            self.leading = True
+            self.leading, self._told, self._backlog = True, {}, backlog.Backlog(self.lease)
         return self.leading
 
     def _sender(self, stream: str) -> StreamSender:
@@ -89,33 +116,40 @@ class Relay:
 
     @contextmanager
     def _isolated(self, sender: StreamSender) -> Iterator[None]:
-        """A stream that Redis will not take backs off alone."""
+        """A stream that Redis or the database will not take backs off alone."""
         try:
             yield
-        except BrokerError as error:
+        except (BrokerError, *DATABASE_ERRORS) as error:
+            if not isinstance(error, BrokerError):
+                refuse_if_setup_error(error)
+                connection = connections[self.alias]
+                if is_busy(error) or connection.connection is None or not connection.is_usable():
+                    raise
+            if sender.is_busy or not isinstance(error, BrokerError):
+                sender.forget()
             self._ready.discard(sender.stream)
             sender.resume_at = time.monotonic() + sender.outage.failed(error)
 
-    def _poll(self) -> bool:
-        now = time.monotonic()
-        lost, watched = False, []
+    def _poll(self) -> None:
+        now, watched = time.monotonic(), []
         if now >= self._poll_at or self.burst:
-            self._poll_at = now + POLL_EVERY
+            self._poll_at, full = now + POLL_EVERY, self.redis_is_full()
             self._keep_notifier()
             for sender in self.senders.values():
-                if now >= sender.resume_at:
+                # Only what the cursors have passed can be trimmed to make room.
+                if now >= sender.resume_at or full:
                     with self._isolated(sender):
-                        lost |= sender.watch(thorough=self.burst)
+                        sender.watch(thorough=self.burst, redis_is_full=full)
                         watched.append(sender)
         elif now < self._due_at:
-            return False
-        waits = ready.backlog(self.alias)
+            return
+        waits = self._backlog.waits()
         self._ready |= {stream for stream, wait in waits.items() if not wait}
+        self._ready |= {stream for stream, sender in self.senders.items() if sender.is_busy}
         for sender in watched:
             if sender.stream not in self._ready:
                 sender.outage.ended()
         self._due_at = now + min([wait for wait in waits.values() if wait], default=POLL_EVERY * 2)
-        return lost
 
     def _keep_notifier(self) -> None:
         try:
@@ -138,7 +172,7 @@ class Relay:
             self._ready.discard(stream)
             if time.monotonic() < sender.resume_at:
                 self._due_at = min(self._due_at, sender.resume_at)
-                worked |= sender.outage.error is None
+                worked |= sender.outage.error is None or is_lock_error(sender.outage.error)
                 continue
             with self._isolated(sender):
                 sent, more = sender.send_batch()

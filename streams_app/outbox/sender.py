@@ -3,24 +3,25 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from django.db.models import Q
 
 from streams_app import signals
-from streams_app.broker import Broker, KeyState
+from streams_app.broker import Broker
 from streams_app.core.declarations import registry
 from streams_app.core.entries import to_position
 from streams_app.core.hashing import partition_numbers, partition_of
 from streams_app.core.outages import LONGEST_WAIT, Outage
-from streams_app.db import catalog, counters
+from streams_app.db import catalog, counters, identity
 from streams_app.db.leases import HeldLease
 from streams_app.db.outbox import holds_relay_lease
 from streams_app.db.transactions import guarded_transaction
 from streams_app.models import Lane
 from streams_app.outbox import ready
-from streams_app.outbox.cursor import LeaseLost, PartitionCursor, learn_groups
+from streams_app.outbox.cursor import LeaseLost, PartitionCursor
+from streams_app.outbox.progress import Progress, learn_groups
 from streams_app.outbox.ready import ReadyRow
 
 logger = logging.getLogger("streams_app")
@@ -45,16 +46,35 @@ class StreamSender:
         self._loss_pause = 0.0
         self._checked_settled_at = 0.0
         self._announced_change = False
-        self._load_cursors()
+        self._steps: Iterator[object] | None = None
+        """A long job that comes before any sending, one step in each of the relay's turns."""
+        self._loaded = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._steps is not None
+
+    def forget(self) -> None:
+        """After an error a write may or may not have happened."""
+        self._steps, self._loaded = None, False
 
     def _load_cursors(self) -> None:
-        rows = list(self._rows.order_by("generation"))
-        self.cursors = {r.partition: PartitionCursor(r, self.broker, self.lease) for r in rows}
+        rows, token = list(self._rows.order_by("generation")), identity.token_of(self.lease.alias)
+        self.cursors = {
+            r.partition: PartitionCursor(r, self.broker, self.lease, token) for r in rows
+        }
         self.generation = rows[-1].generation if rows else 0
         self.partitions = rows[-1].partitions if self.generation else None
+        self._loaded = True
 
     def send_batch(self) -> tuple[bool, bool]:
         """Return whether anything was done, and whether to call again at once."""
+        if not self._loaded:
+            self._load_cursors()
+        if self._steps is not None:
+            if next(self._steps, None) is None:
+                self._steps = None
+            return True, True
         rows, more = ready.next_batch(self.lease.alias, self.stream, self.lease.token)
         if not rows:
             return False, False
@@ -73,33 +93,44 @@ class StreamSender:
                 counters.add(self.stream, "", "sent", sent)
                 signals.events_sent.send_robust(self.stream, count=sent)
             if sent < len(batch):
-                self._recover(cursor)
+                self._steps = self._recover([cursor])
                 return True, True
         return True, more
 
-    def watch(self, *, thorough: bool) -> bool:
-        """Look for loss and advance the cursors. Return whether anything was lost."""
+    def watch(self, *, thorough: bool, redis_is_full: bool) -> None:
+        """Look for loss and advance the cursors."""
+        if not self._loaded:
+            self._load_cursors()
+        if self.is_busy:
+            return
         now = time.monotonic()
         if thorough or now - self._checked_settled_at > SETTLED_CHECK_EVERY:
             thorough, self._checked_settled_at = True, now
-        lost = False
-        for cursor in self.cursors.values():
-            if cursor.oldest or (thorough and cursor.last):
-                if state := cursor.inspect():
-                    self._advance(cursor, state)
-                else:
-                    self._recover(cursor)
-                    lost = True
-        return lost
-
-    def _advance(self, cursor: PartitionCursor, state: KeyState) -> None:
-        if cursor.oldest:
+        watched = [c for c in self.cursors.values() if c.oldest or (thorough and c.last)]
+        states = {cursor: cursor.inspect() for cursor in watched}
+        if damaged := [cursor for cursor, state in states.items() if state is None]:
+            self._steps = self._recover(damaged)
+        if moving := {cursor: state for cursor, state in states.items() if state and cursor.oldest}:
             with self.at_home():
-                known = learn_groups(self.stream, cursor.key, state)
-            cursor.advance(state, known)
+                known = learn_groups(self.stream, {c.key: state for c, state in moving.items()})
+            # Only groups on this database go back in time together with the cursor.
+            here = [
+                g for g in registry.groups_of(self.stream) if g.options.using == self.lease.alias
+            ]
+            progress = Progress(here, [cursor.row.partition for cursor in moving])
+            for cursor, state in moving.items():
+                true_state = progress.corrected(cursor.row.partition, state)
+                cursor.advance(true_state, known, redis_is_full=redis_is_full)
 
-    def _recover(self, cursor: PartitionCursor) -> None:
-        count = cursor.mark_lost()
+    def _recover(self, cursors: list[PartitionCursor]) -> Iterator[int]:
+        for cursor in cursors:
+            count = 0
+            for marked in cursor.mark_lost():
+                count += marked
+                yield count
+            self._report_loss(cursor, count)
+
+    def _report_loss(self, cursor: PartitionCursor, count: int) -> None:
         now = time.monotonic()
         # Partitions that go missing in the same instant are one loss.
         if now - self._lost_at > REPEATED_LOSS_WITHIN:
@@ -114,31 +145,43 @@ class StreamSender:
         counters.add(self.stream, "", "resent", count)
         signals.loss_detected.send_robust(self.stream, count=count)
 
-    def _drained(self) -> bool:
+    def _groups(self) -> set[str]:
         with self.at_home():
             known = catalog.known_groups(self.stream)
+        return known.union(*(cursor.key.inspect().groups for cursor in self.cursors.values()))
+
+    def _drained(self, groups: set[str]) -> bool:
         for cursor in self.cursors.values():
             state = cursor.inspect()
             if cursor.oldest or state is None:
                 return False
             # A group that is newer than the cursor may still be reading what lies below it.
-            acknowledged = state.acknowledged_by_all(known | state.groups.keys())
+            acknowledged = state.acknowledged_by_all(groups)
             newest = min(cursor.acked_through, to_position(state.last_id))
             if state.length and acknowledged is not None and acknowledged < newest:
                 return False
         # A later group would read old and new partitions side by side, and so out of order.
         for cursor in self.cursors.values():
-            cursor.key.trim(cursor.acked_through, None, known)
+            cursor.key.trim(cursor.acked_through, None, groups)
         return True
 
+    def _move_unread(self, partitions: int) -> Iterator[int]:
+        """With no group to drain the old partitions, their events are sent again to the new."""
+        for cursor in list(self.cursors.values()):
+            yield from cursor.take_back()
+        self._change_layout(partitions)
+
     def _change_layout(self, partitions: int) -> bool:
-        if self.partitions is not None and not self._drained():
+        groups = self._groups()
+        if not groups and any(cursor.oldest for cursor in self.cursors.values()):
+            self._steps = self._move_unread(partitions)
+            return True
+        if self.partitions is not None and not self._drained(groups):
             if not self._announced_change:
                 self._announced_change = True
                 logger.warning(
                     "Stream %s changes from %d to %d partitions once its groups have caught up; "
-                    "new events wait in the outbox. If it has no group yet, start one with the "
-                    "old count, or set the old count again",
+                    "new events wait in the outbox",
                     *(self.stream, self.partitions, partitions),
                 )
             return False

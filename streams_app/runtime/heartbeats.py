@@ -6,16 +6,18 @@ Redis and the database each have a thread, so that an outage of one does not sta
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
-from streams_app.broker import Broker, GroupReader
+from streams_app.broker import Broker, GroupReader, presence
 from streams_app.conf import get_settings
 from streams_app.consumer.consumer import Consumer
-from streams_app.db import counters
+from streams_app.core.notes import Owner
+from streams_app.db import counters, identity
 from streams_app.db.aliases import home_alias
 from streams_app.db.connections import close_connections
 from streams_app.db.errors import DATABASE_ERRORS
 from streams_app.db.leases import HeldLease
-from streams_app.errors import BrokerError
+from streams_app.errors import BrokerError, BrokerFull
 from streams_app.runtime.connections import ConnectionPool
 from streams_app.runtime.instructions import Instructions
 
@@ -40,11 +42,14 @@ def _pause(stop: threading.Event) -> None:
 
 
 class RedisHeartbeat:
-    def __init__(self, consumers: Sequence[Consumer], stop: threading.Event) -> None:
-        broker = Broker()
+    def __init__(
+        self, consumers: Sequence[Consumer], answered: set[Owner], stop: threading.Event
+    ) -> None:
+        broker = self.broker = Broker()
+        self.answered = answered
         self.stop = stop
         self._readers = {
-            c.intake.in_flight: GroupReader(broker, c.group.stream, c.group.name, c.name)
+            c.intake.in_flight: GroupReader(broker, c.group.stream, c.group.stored_name, c.name)
             for c in consumers
         }
         self._beat = _Every(get_settings().heartbeat_every * 0.9)
@@ -59,6 +64,9 @@ class RedisHeartbeat:
                     in_flight.keep_alive(reader)
             except BrokerError as error:
                 failure = error
+        while self.answered:
+            with suppress(BrokerFull):
+                presence.announce(self.broker, self.answered.pop())
         if failure:
             raise failure
         return False
@@ -73,7 +81,9 @@ class DatabaseHeartbeat:
         pool: ConnectionPool,
         stop: threading.Event,
     ) -> None:
-        self.claims = [consumer.claims for consumer in consumers]
+        self.consumers = consumers
+        self.answered: set[Owner] = set()
+        """The servers that have just answered, for the Redis heartbeat to announce."""
         self.lease = lease
         self.instructions = instructions
         self.pool = pool
@@ -81,6 +91,7 @@ class DatabaseHeartbeat:
         self.name_lost = False
         every = get_settings().heartbeat_every
         self._beat, self._refresh = _Every(every * 0.75), _Every(min(REFRESH_EVERY, every))
+        self._ask_servers = _Every(presence.LIFETIME / 4)
         self._save = _Every(SAVE_COUNTERS_EVERY)
 
     def step(self) -> bool:
@@ -100,11 +111,17 @@ class DatabaseHeartbeat:
     def _keep_alive(self, lease: HeldLease) -> None:
         if (beat := self._beat.take_turn()) and not lease.renew() and not lease.acquire():
             self.name_lost = True
-        for claims in self.claims:
+        unasked = {c.alias for c in self.consumers} if self._ask_servers.take_turn() else set()
+        for consumer in self.consumers:
             try:
-                claims.release_unstarted()
+                consumer.claims.release_unstarted()
                 if beat:
-                    claims.renew()
+                    consumer.claims.renew()
+                consumer.intake.in_flight.commit_if_held_up()
+                if consumer.alias in unasked and (owner := consumer.checkpoints.owner()):
+                    unasked.remove(consumer.alias)
+                    if identity.server_of(consumer.alias) == owner.server:
+                        self.answered.add(owner)
             except DATABASE_ERRORS:  # Its own thread reports the outage; other aliases may be up.
                 close_connections()
 

@@ -22,7 +22,7 @@ class Instructions:
         return self._partitions.get(group.stream.name) or partition_numbers(group.stream.partitions)
 
     def is_paused(self, group: Group) -> bool:
-        return (group.stream.name, group.name) in self._paused
+        return group.stored_as in self._paused
 
     def has_failures(self, group: Group, handler: Handler) -> bool:
         """Whether any worker has seen it fail since its last success."""

@@ -6,20 +6,20 @@ from contextlib import suppress
 from django.db.models import Q
 
 from streams_app.broker import Broker, GroupReader
+from streams_app.conf import get_settings
 from streams_app.consumer import key_queue
 from streams_app.core.declarations import Group
 from streams_app.db.aliases import home_alias
 from streams_app.db.clock import DatabaseNow
 from streams_app.db.leases import WORKER_PREFIX, dead_workers_here
 from streams_app.errors import BrokerError, BrokerUnavailable
-from streams_app.models import FailedEvent
 from streams_app.runtime import naming
 from streams_app.runtime.instructions import Instructions
 
 
 def release(own_name: str, groups: Sequence[Group], instructions: Instructions) -> None:
     """What is under our own name is a predecessor's, and so is that of this machine's dead."""
-    ours = {(group.stream.name, group.name) for group in groups}
+    ours = {group.stored_as for group in groups}
     dead = [
         lease.name.removeprefix(WORKER_PREFIX)
         for lease in dead_workers_here(home_alias())
@@ -29,8 +29,8 @@ def release(own_name: str, groups: Sequence[Group], instructions: Instructions) 
     # While we hold their names, no new worker can start under one.
     leases = [lease for lease in map(naming.lease_on, dead) if lease.acquire()]
     names = {own_name, *map(naming.worker_name, leases)}
-    for alias in {group.options.using for group in groups}:
-        _expire_claims(alias, names)
+    for group in groups:
+        _expire_claims(group, names)
     with Broker() as broker, suppress(BrokerUnavailable):
         for group in groups:
             for partition in instructions.partitions(group):
@@ -39,8 +39,13 @@ def release(own_name: str, groups: Sequence[Group], instructions: Instructions) 
         lease.release()
 
 
-def _expire_claims(alias: str, names: set[str]) -> None:
-    waiting = key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING).exclude(run="")
+def _expire_claims(group: Group, names: set[str]) -> None:
+    rows = key_queue.rows_on(group.options.using).filter(
+        stream=group.stream.name, group=group.stored_name
+    )
+    # A claim's due time is its expiry, so the index on due times finds them in any backlog.
+    expiring = (DatabaseNow(), DatabaseNow(get_settings().claim_after + 1))
+    waiting = rows.filter(due_at__range=expiring).exclude(run="")
     for name in names:
         theirs = Q(owner=name) | Q(owner__startswith=f"{name}#")
         if ids := list(waiting.filter(theirs).values_list("id", flat=True)):
@@ -49,7 +54,7 @@ def _expire_claims(alias: str, names: set[str]) -> None:
 
 def _release_entries(broker: Broker, group: Group, partition: int, names: set[str]) -> None:
     def reader(consumer: str) -> GroupReader:
-        return GroupReader(broker, group.stream, group.name, consumer)
+        return GroupReader(broker, group.stream, group.stored_name, consumer)
 
     try:
         for consumer in reader("").consumers(partition):

@@ -1,15 +1,26 @@
 """Refuse to start, with the remedy, on what waiting would not mend."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from django.db import connections
 from django.db.migrations.executor import MigrationExecutor
 
-from streams_app.broker import Broker, server
+from streams_app.broker import Broker, StreamKey, presence, server
+from streams_app.consumer.ownership import require_own
 from streams_app.core.declarations import Group, registry
+from streams_app.core.hashing import partition_numbers
 from streams_app.core.text import suggest
+from streams_app.db import catalog, identity
 from streams_app.db.aliases import home_alias
-from streams_app.errors import BrokerLoginFailed, BrokerUnavailable, Refused
+from streams_app.errors import (
+    BrokerError,
+    BrokerLoginFailed,
+    BrokerUnavailable,
+    GroupInUse,
+    GroupRefused,
+    Refused,
+)
 
 
 def choose_groups(streams: Sequence[str], names: Sequence[str]) -> list[Group]:
@@ -54,3 +65,34 @@ def require_redis(*, now: bool) -> None:
     except BrokerUnavailable as error:
         if now:
             raise Refused(f"{error} Start it, or correct STREAMS['REDIS_URL'].") from error
+
+
+def _refusals(broker: Broker, groups: Sequence[Group]) -> dict[Group, GroupRefused]:
+    owners = {alias: identity.owner_of(alias) for alias in {g.options.using for g in groups}}
+    partitions, found = catalog.partitions_by_stream(), {}
+    for group in groups:
+        stream = group.stream.name
+        try:
+            for partition in partitions.get(stream) or partition_numbers(group.stream.partitions):
+                note = StreamKey(broker, stream, partition).inspect().note_of(group.stored_name)
+                require_own(broker, group, note, owners[group.options.using])
+        except GroupRefused as refusal:
+            found[group] = refusal
+        except BrokerUnavailable:
+            break
+        except BrokerError:  # The group's own thread will report what is wrong with its stream.
+            continue
+    return found
+
+
+def require_ownership(groups: Sequence[Group], stopped_within: Callable[[float], bool]) -> None:
+    """Nothing may run against another environment's Redis, not even the relay."""
+    deadline = time.monotonic() + presence.LIFETIME + 1
+    with Broker() as broker:
+        while refusals := _refusals(broker, groups):
+            # After a failover, the old server's sign of life takes a moment to expire.
+            may_pass = all(isinstance(refusal, GroupInUse) for refusal in refusals.values())
+            if not may_pass or time.monotonic() > deadline or stopped_within(0.2):
+                text = str(next(iter(refusals.values())))
+                others = f" That goes for {len(refusals)} groups; `adopt --all` takes them all."
+                raise Refused(text + others if len(refusals) > 1 else text)

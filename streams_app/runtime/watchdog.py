@@ -22,7 +22,7 @@ from streams_app.consumer.failure import Failure
 from streams_app.consumer.outcome import retrying
 from streams_app.consumer.user_code import Abandoned, Call, Caller
 from streams_app.db.errors import DATABASE_ERRORS
-from streams_app.errors import BrokerError, HandlerTimeout
+from streams_app.errors import BrokerError, GroupChanged, HandlerTimeout
 from streams_app.runtime.connections import ConnectionPool
 
 logger = logging.getLogger("streams_app")
@@ -107,7 +107,8 @@ class Watchdog:
         # In a batch or in `on_dead` the culprit is unclear. Running alone will show it.
         if failure and len(call.run) == 1 and not call.is_on_dead:
             try_briefly(_record, consumer, call, failure)
-        try_briefly(_release, consumer, call, started)
+        try_briefly(_release_claims, consumer, call, started)
+        try_briefly(_release_entries, consumer, call, started)
 
 
 def _interrupt(thread: threading.Thread) -> None:
@@ -143,16 +144,21 @@ def _record(consumer: Consumer, call: Call, failure: Failure) -> None:
         )
 
 
-def _release(consumer: Consumer, call: Call, started: bool) -> None:
-    group, in_flight = consumer.group, consumer.intake.in_flight
-    with Broker() as broker, suppress(BrokerError):
-        reader = GroupReader(broker, group.stream, group.name, consumer.name)
-        in_flight.release(reader, in_flight.drop(call.run), started=started)
-        in_flight.release(reader, in_flight.deliveries())
+def _release_claims(consumer: Consumer, call: Call, started: bool) -> None:
     with (
         closing(ConnectionPool()) as pool,
-        suppress(*DATABASE_ERRORS),
+        suppress(GroupChanged, *DATABASE_ERRORS),
         pool.borrow(consumer.alias),
     ):
         consumer.claims.expire(call.run if started else [])
         consumer.claims.release_all()
+        consumer.intake.in_flight.commit()
+
+
+def _release_entries(consumer: Consumer, call: Call, started: bool) -> None:
+    group, in_flight = consumer.group, consumer.intake.in_flight
+    with Broker() as broker, suppress(BrokerError):
+        reader = GroupReader(broker, group.stream, group.stored_name, consumer.name)
+        in_flight.release(reader, in_flight.drop(call.run), started=started)
+        in_flight.release(reader, [*in_flight.take_finished(), *in_flight.deliveries()])
+        in_flight.acknowledge(reader)

@@ -8,12 +8,13 @@ from itertools import product
 
 from streams_app.consumer import event_loop
 from streams_app.consumer.consumer import Consumer, Host
+from streams_app.core.declarations import registry
 from streams_app.core.outages import Outage, describe
-from streams_app.db import catalog
+from streams_app.db import registration
 from streams_app.db.aliases import home_alias
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error, refuse_if_setup_error
 from streams_app.db.leases import HeldLease
-from streams_app.errors import Refused
+from streams_app.errors import GroupRefused, Refused
 from streams_app.runtime import naming, orphans, preflight
 from streams_app.runtime.connections import ConnectionPool
 from streams_app.runtime.heartbeats import DatabaseHeartbeat, RedisHeartbeat
@@ -28,6 +29,12 @@ logger = logging.getLogger("streams_app")
 TIMEOUT_EXIT_CODE = 70
 STUCK_AFTER = 120.0
 TICK, BURST_TICK = 0.25, 0.02
+
+
+def _raise_outage(tasks: list[Task]) -> None:
+    for task in tasks:
+        if (error := task.outage.error) is not None and not is_lock_error(error):
+            raise Refused(f"{task.name} cannot go on: {describe(error)}")
 
 
 class Worker:
@@ -57,6 +64,7 @@ class Worker:
         self._heartbeats: list[Task] = []
         self._relaying: Relaying | None = None
         self._lease: HeldLease | None = None
+        self._kept_house_at = 0.0
 
     def run(self) -> None:
         """Raises `Refused` if the command should exit with an error."""
@@ -109,9 +117,8 @@ class Worker:
     def _build(self) -> None:
         options, instructions = self.options, Instructions()
         if options.first:
-            preflight.require_migrated(options.groups)
-            preflight.require_redis(now=options.burst)
-            catalog.record_declarations(options.groups)
+            self._check_set_up()
+        registration.recall()
         instructions.refresh()
         if options.groups:
             self._lease = self._lease or self._take_name()
@@ -125,13 +132,24 @@ class Worker:
             Task(name, beat.step, stop, interrupted=beat.interrupted, finish=beat.finish)
         ]
         if options.groups:
-            redis_beat = RedisHeartbeat(self.consumers, stop)
+            redis_beat = RedisHeartbeat(self.consumers, beat.answered, stop)
             self._heartbeats.append(Task("The Redis heartbeat", redis_beat.step, stop))
         if options.relay and not options.isolated:
             pools = (self._handler_pool, self._heartbeat_pool)
             self._relaying = Relaying(self.stopping, *pools, burst=options.burst)
             self._tasks += self._relaying.tasks
             logger.info("Relay and housekeeping started")
+
+    def _check_set_up(self) -> None:
+        groups = self.options.groups
+        preflight.require_migrated(groups)
+        preflight.require_redis(now=self.options.burst)
+        registration.recall()
+        at_home = [group for group in registry.groups() if group.options.using == home_alias()]
+        preflight.require_ownership(groups or at_home, self._stopped_within)
+        refusals = registration.record_declarations(groups)
+        if groups and len(refusals) == len(groups):  # Otherwise only their own threads wait.
+            raise Refused(" ".join(refusals))
 
     def _take_name(self) -> HeldLease:
         options = self.options
@@ -211,17 +229,19 @@ class Worker:
 
     def _burst_is_over(self) -> bool:
         """True once every thread has looked for work, in vain, since any last did some."""
-        for task in self._tasks:
-            error = task.outage.error
-            if error is not None and not is_lock_error(error):
-                raise Refused(f"{task.name} cannot go on: {describe(error)}")
-        if min(task.idle_at for task in self._tasks) <= max(task.worked_at for task in self._tasks):
+        refused = [task for task in self._tasks if isinstance(task.outage.error, GroupRefused)]
+        tasks = [task for task in self._tasks if task not in refused]
+        _raise_outage(tasks)
+        worked_at = max([self._kept_house_at, *(task.worked_at for task in tasks)])
+        if any(task.idle_at <= worked_at for task in tasks):
             return False
-        if self._relaying is None:
-            return True
-        for error in self._relaying.failures():
+        if self._relaying and self._relaying.keep_house():
+            self._kept_house_at = time.monotonic()
+            return False
+        _raise_outage(refused)
+        for error in self._relaying.failures() if self._relaying else ():
             raise Refused(f"Some events stay in the outbox. {describe(error)}")
-        return not self._relaying.keep_house()
+        return True
 
     # Ending
 

@@ -21,6 +21,7 @@ from streams_app.consumer.claims import Claims
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.gate import Gate
 from streams_app.consumer.loop import Loop
+from streams_app.consumer.outboxes import Outboxes
 from streams_app.consumer.outcome import Kind
 from streams_app.consumer.parking import NEVER
 from streams_app.consumer.report import SIGNALS
@@ -34,7 +35,7 @@ from streams_app.db import catalog
 from streams_app.db.clock import DatabaseNow, database_now
 from streams_app.event import Event
 from streams_app.models import FailedEvent, OutboxEvent
-from streams_app.outbox import ready
+from streams_app.outbox import backlog, ready
 from streams_app.stream import Stream
 from streams_app.testing.assertions import usable_aliases
 
@@ -107,7 +108,9 @@ class _Drain:
         if group not in self._loops:
             gate = Gate(group, threading.Event())
             gate.wake(lambda handler: True)
-            self._loops[group] = Loop(group, "test", gate, _TestCaller(group.options.using))
+            self._loops[group] = Loop(
+                group, "test", gate, _TestCaller(group.options.using), Outboxes(group)
+            )
         return self._loops[group]
 
     def deliver(self, stream: str, contents: Sequence[list[bytes]]) -> None:
@@ -124,7 +127,7 @@ class _Drain:
     def _send(self) -> bool:
         sent = False
         for alias in self.aliases:
-            for stream in ready.backlog(alias):
+            for stream in backlog.waits(alias):
                 rows, _ = ready.next_batch(alias, stream)
                 position = position_at(clock.now())
                 OutboxEvent.objects.using(alias).filter(id__in=[row.id for row in rows]).update(
@@ -150,7 +153,7 @@ class _Drain:
             wait = min(wait, next_start, next_probe if self._probes_left > 0 else math.inf)
             if self.retries:
                 own = self._waiting(group.options.using).filter(stream=group.stream.name)
-                own.filter(group=group.name, waits_for=None).update(due_at=0)
+                own.filter(group=group.stored_name, waits_for=None).update(due_at=0)
             ran |= loop.run_round(claims) or claims.next_due <= 0
             self._probes_left -= next_probe < math.inf
         return ran, wait

@@ -173,6 +173,18 @@ class Tracker:
         for pk, member in sorted(pairs):
             rows[pk].values[name].append(member)
 
+    def type_of(self, change: str) -> str:
+        return f"{self.model._meta.model_name}.{change}"
+
+    def data_of(self, row: Row) -> dict[str, Any]:
+        return {name: _plain(self.fields[name], value) for name, value in row.values.items()}
+
+    def key_of(self, pk: Any, value: Any) -> str:
+        key = pk if value is None or not str(value).strip() else value
+        if isinstance(key, tuple):
+            return ":".join(map(str, key))
+        return str(_plain(self.key_field, key))
+
     def messages(self, pk: Any, before: Row | None, after: Row | None) -> list[Message]:
         row = after or before
         if row is None:
@@ -184,18 +196,14 @@ class Tracker:
                 return []
             previous = {name: _plain(self.fields[name], before.values[name]) for name in changed}
         change = "deleted" if after is None else "created" if before is None else "updated"
-        types = [f"{self.model._meta.model_name}.{change}"]
+        types = [self.type_of(change)]
         if after:
             types += [
                 event_type
                 for event_type, holds in self.conditions.items()
                 if holds(after.values) and not (before and holds(before.values))
             ]
-        data = {name: _plain(self.fields[name], value) for name, value in row.values.items()}
-        key = pk if row.key is None or not str(row.key).strip() else row.key
-        key = (
-            ":".join(map(str, key)) if isinstance(key, tuple) else str(_plain(self.key_field, key))
-        )
+        data, key = self.data_of(row), self.key_of(pk, row.key)
         try:
             return [
                 new_message(t, data, key=key, previous=previous, generate_from_key=True)

@@ -4,21 +4,25 @@ import argparse
 import sys
 from functools import partial
 
+from tests.chaos.faults import FAULTS
 from tests.chaos.outage import run_outage
 from tests.chaos.run import run
 
-SHORT = {"events": 20_000, "fault_count": 32}
-SABOTAGED = {"events": 6000, "fault_count": 0}
+SHORT = {"events": 10_000, "fault_count": len(FAULTS)}
+SABOTAGED = {"events": 4000, "fault_count": 0}
 LOSSES = ["SIGSTOP a worker", "flush Redis", "make handlers fail", "flush Redis", "roll Redis back"]
+RESTORES = ["SIGSTOP a worker", "restore PostgreSQL", "promote a replica"]
 # Each run's options, and the violation that it must show.
 RUNS = {
-    "single": ({"events": 100_000, "fault_count": 100}, None),
+    "single": ({"events": 30_000, "fault_count": 2 * len(FAULTS)}, None),
     "sentinel": ({**SHORT, "topology": "sentinel"}, None),
     "cluster": ({**SHORT, "topology": "cluster"}, None),
-    "outage": ({"events": 1000, "keys": 50, "outage": 45}, None),
+    "outage": ({"events": 200, "keys": 50, "outage": 45}, None),
     "no-dedup": ({**SABOTAGED, "only": LOSSES, "sabotage": "dedup"}, "doubled"),
     "no-ordering": ({**SABOTAGED, "only": LOSSES, "sabotage": "ordering"}, "out of order"),
     "no-recovery": ({**SABOTAGED, "only": LOSSES, "sabotage": "recovery"}, "lost"),
+    "no-rewind": ({**SABOTAGED, "only": RESTORES, "sabotage": "checkpoints"}, "lost"),
+    "long": ({"events": 1_000_000, "fault_count": 1000}, None),
 }
 
 
@@ -30,20 +34,22 @@ def main():
     if unknown := set(arguments.runs) - RUNS.keys():
         parser.error(f"unknown run {unknown.pop()!r}; choose from {', '.join(RUNS)}")
     lines, passed = [], True
-    for name in arguments.runs or RUNS:
+    for name in arguments.runs or [name for name in RUNS if name != "long"]:
         options, expected = RUNS[name]
         print(f"== {name}, seed {arguments.seed}", flush=True)
         start = run_outage if name == "outage" else partial(run, seed=arguments.seed)
         result = start(**options, say=partial(print, flush=True))
         good = result.violations[expected] > 0 if expected else result.clean
+        good &= expected != "lost" or not result.violations["audit disagreements"]
         passed &= good
+        recoveries = "".join(f"{count:,} {kind}, " for kind, count in result.recoveries.items())
         counts = ", ".join(f"{count:,} {kind}" for kind, count in result.violations.items())
         verdict = (
             ("caught" if expected else "passed") if good else f"FAILED (logs in {result.logs})"
         )
         lines.append(
             f"{name}: {verdict}. {result.events:,} events, {result.faults} faults, "
-            f"{result.resent:,} resent, {result.seconds:.0f} s\n    {counts}"
+            f"{recoveries}{result.seconds:.0f} s\n    {counts}"
             + "".join(f"\n    {surprise}" for surprise in result.surprises)
         )
         print(lines[-1], flush=True)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import uuid
 from contextlib import suppress
 
 import redis
@@ -139,6 +140,70 @@ def restart_postgres(system, rng):
     system.postgres.start()
 
 
+def restore_postgres(system, rng):
+    backup = system.postgres.back_up()
+    system.run_busily_for(rng.uniform(1, 3))
+    system.postgres.replace_with(backup)
+
+
+def promote_replica(system, rng):
+    """One that has missed the last commits."""
+    replica = system.postgres.back_up(replica=True)
+    replica.start()
+    wait_for(lambda: replica.ask("SELECT status FROM pg_stat_wal_receiver"), "replication", 120)
+    system.run_busily_for(0.5)
+    replica.ask("ALTER SYSTEM SET primary_conninfo = ''")
+    replica.ask("SELECT pg_reload_conf()")
+    system.run_busily_for(rng.uniform(0.02, 1))
+    system.postgres.replace_with(replica)
+    system.postgres.ask("SELECT pg_promote()")
+
+
+def fill_with_acknowledged(system, rng):
+    """Nobody mends this one: it has to heal."""
+    key = rng.choice(system.keys)
+    server, filler = system.topology.holder_of(key), {"specversion": "1.0", "type": "filler"}
+    with server.client() as client:
+        for _ in range(200):
+            client.xadd(key, {**filler, "id": uuid.uuid4().hex, "data": f'"{"x" * 100_000}"'})
+        limit = client.info("memory")["used_memory"] - 5_000_000
+        client.config_set("maxmemory", limit)
+        try:
+            system.run_busily_until(lambda: client.info("memory")["used_memory"] < limit, "room")
+        finally:
+            client.config_set("maxmemory", 0)
+
+
+def delete_entries(system, rng):
+    """Among the newest, while the workers stand still, so that most are unread."""
+    workers = [process for name, process in system.processes.items() if name[0] == "worker"]
+    for process in workers:
+        os.killpg(process.pid, signal.SIGSTOP)
+    system.run_busily_for(1)
+    newest = "SELECT * FROM streams_app_outboxevent ORDER BY id DESC LIMIT 300"
+    sent = system.rows(f"SELECT partition, position FROM ({newest}) AS newest WHERE state = 4")
+    for partition, position in rng.sample(sent, min(len(sent), 10)):
+        key = system.keys[partition]
+        system.topology.holder_of(key).call("XDEL", key, "{}-{}".format(*divmod(position, 10**6)))
+    for process in workers:
+        os.killpg(process.pid, signal.SIGCONT)
+
+
+def deploy(system, rng):
+    """The next release renames a group, and changes the types of a `once_per` handler."""
+    system.migrate_to_next_release()
+    for names in ([("worker", 0), ("relay", 0)], [("worker", 1), ("relay", 1)]):
+        for name in names:
+            system.restart(name)
+        system.run_busily_for(rng.uniform(1, 3))
+
+
+def skew_keys(system, rng):
+    system.skewed.touch()
+    system.run_busily_for(rng.uniform(1, 3))
+    system.skewed.unlink()
+
+
 def fail_handlers(system, rng):
     system.failing.touch()
     system.run_for(rng.uniform(0.5, 1.5))
@@ -163,6 +228,12 @@ FAULTS = {
     "fail Redis over": fail_over,
     "cut all connections": cut_connections,
     "restart PostgreSQL": restart_postgres,
+    "restore PostgreSQL": restore_postgres,
+    "promote a replica": promote_replica,
+    "fill Redis for good": fill_with_acknowledged,
+    "delete entries": delete_entries,
+    "deploy a release": deploy,
+    "skew the keys": skew_keys,
     "make handlers fail": fail_handlers,
     "take a service down": take_service_down,
 }

@@ -14,6 +14,7 @@ class Committed(models.Model):
     seq = models.IntegerField()
     token = models.CharField(max_length=32)
     poison = models.BooleanField()
+    pays = models.BooleanField()
 
 
 class Effect(models.Model):

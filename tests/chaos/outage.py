@@ -92,7 +92,7 @@ def run_outage(*, events, keys, outage, say=lambda text: None):
             carrier.calls, events, opened_at, *database.execute(DEAD).fetchone()
         )
     say(summary)
-    result = Result(events, 1, 0, time.monotonic() - started, violations, [], folder)
+    result = Result(events, 1, {}, time.monotonic() - started, violations, [], folder)
     if result.clean:
         shutil.rmtree(folder)
     return result

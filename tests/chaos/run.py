@@ -1,5 +1,7 @@
+import json
 import random
 import shutil
+import subprocess
 import tempfile
 import time
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from tests.chaos.system import System
 from tools.database_servers import PostgreSQL
 from tools.redis_servers import TOPOLOGIES, RedisCluster
 
-QUIET_FOR = 6
+QUIET_FOR = 4
 GIVE_UP_AFTER = 45
 
 
@@ -18,7 +20,7 @@ GIVE_UP_AFTER = 45
 class Result:
     events: int
     faults: int
-    resent: int
+    recoveries: dict
     seconds: float
     violations: dict
     surprises: list
@@ -43,10 +45,34 @@ def _wait_until(system, condition, progress):
 
 def _flow(system, events):
     """Let traffic run up to a share of the events, so that each fault strikes a busy system."""
-    system.allow(events + 2000)
+    system.allow(events + 1000)
     deadline = time.monotonic() + GIVE_UP_AFTER
-    while system.count("chaos_committed") < events and time.monotonic() < deadline:
-        system.run_for(0.1)
+    while system.committed() < events and time.monotonic() < deadline:
+        system.run_for(0.2)
+    system.allow(max(events + 1000, system.committed() + 200))
+
+
+def _recoveries(system):
+    """What the app says that it did. A restore can take some of these counts with it."""
+    counted = dict(system.rows("SELECT outcome, sum(count)::int FROM streams_app_tally GROUP BY 1"))
+    return {
+        "resent": counted.get("resent", 0),
+        "rewinds": counted.get("rewind", 0),
+        "not in the outbox": system.count("streams_app_failedevent WHERE cause = 'NotInOutbox'"),
+    }
+
+
+def _judge(system):
+    audit = json.loads(
+        system.manage(
+            "stream_audit", "--json", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ).stdout
+    )
+    with system.postgres.connect("chaos") as database:
+        violations = checker.check(database, system.positions()[0], audit)
+    # A repair would hide from the checker that something else had failed.
+    repaired = system.rows("SELECT coalesce(sum(repaired), 0)::int FROM streams_app_auditrecord")
+    return violations | {"left for the audit to repair": repaired[0][0]}
 
 
 def run(
@@ -57,31 +83,32 @@ def run(
     folder = Path(tempfile.mkdtemp(prefix="streams-chaos-"))
     servers = RedisCluster(replicas=True) if topology == "cluster" else TOPOLOGIES[topology]()
     options = {"seed": seed, "partitions": 4 if topology == "cluster" else 1, "sabotage": sabotage}
-    with PostgreSQL() as postgres, servers, System(postgres, servers, folder, **options) as system:
+    with (
+        PostgreSQL("wal_keep_size=512MB") as postgres,
+        servers,
+        System(postgres, servers, folder, **options) as system,
+    ):
         for number, name in enumerate(names, 1):
             _flow(system, events * number // (len(names) + 1))
-            so_far, effects = system.count("chaos_committed"), system.count("chaos_effect")
-            say(f"{number:4} {name:<22} at {so_far:,} events, {effects:,} effects")
+            say(
+                f"{number:4} {name:<22} at {system.committed():,} events, {time.monotonic() - started:.0f} s"
+            )
             faults.FAULTS[name](system, rng)
-            system.run_for(rng.uniform(0.2, 1.5))
+            system.run_for(rng.uniform(0.1, 0.8))
         _flow(system, events)
         system.allow(0)
         _wait_until(
             system,
             system.is_idle,
-            lambda: (system.count("chaos_committed"), system.count("chaos_effect")),
+            lambda: (system.committed(), system.last_effect()),
         )
-        with postgres.connect("chaos") as database:
-            violations = checker.check(database, system.positions()[0])
-            query = "SELECT coalesce(sum(count), 0) FROM streams_app_tally WHERE outcome = 'resent'"
-            resent = int(database.execute(query).fetchone()[0])
-        committed = system.count("chaos_committed")
+        violations, recoveries, committed = _judge(system), _recoveries(system), system.committed()
     if committed < events:
         system.surprises.append(f"only {committed:,} events were committed")
     result = Result(
         committed,
         len(names),
-        resent,
+        recoveries,
         time.monotonic() - started,
         violations,
         system.surprises,

@@ -1,9 +1,12 @@
 """Switch one guarantee off, to show that the checker notices."""
 
+from streams_app.broker import StreamKey
 from streams_app.consumer import dedup as dedup_rows
 from streams_app.consumer import key_queue
 from streams_app.consumer.ordering import Order, PendingAhead
+from streams_app.consumer.restore import Restorer
 from streams_app.outbox.cursor import PartitionCursor
+from streams_app.runtime.leader.audit_groups import Auditor
 
 
 def dedup():
@@ -12,10 +15,26 @@ def dedup():
 
 def ordering():
     find = key_queue.find
-    PendingAhead.order = lambda self, partition, held, enough: (Order(held[:enough], []), "")
+    PendingAhead.order = lambda self, held, summary, enough: Order(held[:enough], [])
     key_queue.find = lambda deliveries: (find(deliveries)[0], set())
 
 
+def _no_repairs():
+    Auditor.follow = lambda self, *arguments: (None, False)
+
+
 def recovery():
+    _no_repairs()
     PartitionCursor.anchors = []
     PartitionCursor.inspect = lambda self: self.key.inspect()
+    Restorer.close_gaps = lambda self, *arguments: True
+
+
+def checkpoints():
+    _no_repairs()
+    begin_term = StreamKey.begin_term
+
+    def never_rewind(key, group, seen, note, start):
+        return begin_term(key, group, seen, note, None if seen else start)
+
+    StreamKey.begin_term = never_rewind

@@ -9,6 +9,10 @@ from tests.chaos.models import Effect
 
 ledger = Stream("ledger", partitions=settings.CHAOS_PARTITIONS, keep=5000)
 OPTIONS = {"backoff": (0.05, 0.3), "timeout": 15}
+RELEASE = int(os.environ["CHAOS_RELEASE"])
+ONCE_PER_TYPES = [("paid",), ("settled", "paid"), ("refunded", "paid", "settled")]
+SINGLE, EARLIER = (f"single-{release}" for release in (RELEASE, RELEASE - 1))
+ledger.group(SINGLE, renamed_from=EARLIER)
 
 
 def effect(event, group):
@@ -24,7 +28,7 @@ def effect(event, group):
     return Effect(group=group, key=int(event.key), seq=data["seq"], token=data["token"])
 
 
-@ledger.handler("posted", group="single", **OPTIONS)
+@ledger.handler("posted", group=SINGLE, **OPTIONS)
 def post(event):
     effect(event, "single").save()
 
@@ -32,6 +36,11 @@ def post(event):
 @ledger.handler("posted", group="batched", batch=50, **OPTIONS)
 def post_many(events):
     Effect.objects.bulk_create([effect(event, "batched") for event in events])
+
+
+@ledger.handler(*ONCE_PER_TYPES[RELEASE % 3], group="once", once_per="token", **OPTIONS)
+def pay(event):
+    Effect.objects.create(group="once", key=0, seq=0, token=event.data["token"])
 
 
 if settings.CHAOS_SABOTAGE:

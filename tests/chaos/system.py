@@ -22,6 +22,7 @@ class System:
         self.postgres, self.topology, self.folder, self.seed = postgres, topology, folder, seed
         self.keys = ["ledger"] if partitions == 1 else [f"ledger:{n}" for n in range(partitions)]
         self.failing, self.outage = folder / "failing", folder / "outage"
+        self.skewed, self.release = folder / "skewed", 0
         settings = {
             "DATABASES": {"default": postgres.create("chaos")},
             "STREAMS": {
@@ -33,6 +34,7 @@ class System:
             "CHAOS_PARTITIONS": partitions,
             "CHAOS_FAILING": str(self.failing),
             "CHAOS_OUTAGE": str(self.outage),
+            "CHAOS_SKEWED": str(self.skewed),
             "CHAOS_SABOTAGE": sabotage,
         }
         variables = {
@@ -44,8 +46,7 @@ class System:
         self.allow(0)
 
     def __enter__(self):
-        migrate = [sys.executable, "manage.py", "migrate", "--run-syncdb", "-v0"]
-        subprocess.run(migrate, cwd=ROOT, env=self.environment, check=True)
+        self.migrate_to_next_release()
         for role, count in ROLES.items():
             for number in range(count):
                 self.start((role, number))
@@ -56,6 +57,22 @@ class System:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+    def manage(self, *arguments, **options):
+        command = [sys.executable, "manage.py", *arguments]
+        return subprocess.run(command, cwd=ROOT, env=self.environment, text=True, **options)
+
+    def migrate_to_next_release(self):
+        self.release += 1
+        self.environment["CHAOS_RELEASE"] = str(self.release)
+        self.manage("migrate", "--run-syncdb", "-v0", check=True)
+
+    def restart(self, name):
+        process = self.processes[name]
+        process.terminate()
+        if process.wait(60) not in (0, -signal.SIGTERM, -signal.SIGKILL):
+            self.surprises.append(f"{name} stopped with {process.returncode}")
+        self.start(name)
 
     def start(self, name):
         self.starts += 1
@@ -106,9 +123,32 @@ class System:
         (self.folder / "next").write_text(str(events))
         (self.folder / "next").replace(self.folder / "allowance")
 
-    def count(self, rows):
+    def run_busily_for(self, seconds):
+        deadline = time.monotonic() + seconds
+        self.run_busily_until(lambda: time.monotonic() > deadline, "time to pass")
+
+    def run_busily_until(self, condition, what):
+        """With some traffic, whatever share of the events has been reached."""
+        deadline = time.monotonic() + 120
+        while not condition():
+            if time.monotonic() > deadline:
+                self.surprises.append(f"waited in vain for {what}")
+                return
+            self.allow(self.committed() + 30)
+            self.run_for(0.1)
+
+    def rows(self, query):
         with self.postgres.connect("chaos") as database:
-            return database.execute(f"SELECT count(*) FROM {rows}").fetchone()[0]
+            return database.execute(query).fetchall()
+
+    def count(self, rows):
+        return self.rows(f"SELECT count(*) FROM {rows}")[0][0]
+
+    def committed(self):
+        return self.rows("SELECT coalesce(sum(last), 0) FROM chaos_account")[0][0]
+
+    def last_effect(self):
+        return self.rows("SELECT coalesce(max(id), 0) FROM chaos_effect")[0][0]
 
     def positions(self):
         """The number of pending entries, and whether any group has some left to read."""

@@ -17,13 +17,6 @@ local function stay_above(other_ms, other_seq)
   if other_ms > ms or (other_ms == ms and other_seq >= seq) then ms, seq = other_ms, other_seq + 1 end
 end
 stay_above(ARGV[1], ARGV[2])
-local info = stream_info()
-if info then stay_above(string.match(info['last-generated-id'], '(%d+)-(%d+)')) end
--- The outbox packs an ID into 64 bits, with six digits for the sequence.
-if seq + #values / #slots >= 999999 then ms, seq = ms + 1, 0 end
-if ms > 9e12 then
-  return redis.error_reply('ERR another producer gave ' .. key .. ' an ID that is not a time')
-end
 
 local function without_empty_fields(full)
   local kept = {unpack(full, 1, 3)}
@@ -33,16 +26,32 @@ local function without_empty_fields(full)
   return kept
 end
 
-local prefix = string.format('%.0f-', ms)
-local first = prefix .. seq
-for before = 0, #values - 1, #slots do
-  command[3] = prefix .. seq
+local function add(before)
+  command[3] = string.format('%.0f-%d', ms, seq)
   for i = 1, #slots do command[slots[i]] = values[before + i] end
   if command[#command] == '' and command[#command - 2] == '' then
-    redis.call(unpack(command, 1, #command - 4))
-  else
-    redis.call(unpack(without_empty_fields(command)))
+    return redis.pcall(unpack(command, 1, #command - 4))
   end
+  return redis.pcall(unpack(without_empty_fields(command)))
+end
+
+local function add_first()
+  -- The outbox packs an ID into 64 bits, with six digits for the sequence.
+  if seq + #values / #slots >= 999999 then ms, seq = ms + 1, 0 end
+  if ms > 9e12 then return {err = 'ERR another producer gave ' .. key .. ' an ID that is not a time'} end
+  return add(0)
+end
+
+local first = add_first()
+if type(first) == 'table' and string.find(first.err, 'ID') then
+  -- Another producer is ahead of us. Only now is it worth asking how far.
+  stay_above(string.match(stream_info()['last-generated-id'], '(%d+)-(%d+)'))
+  first = add_first()
+end
+if type(first) == 'table' then return first end
+for before = #slots, #values - 1, #slots do
   seq = seq + 1
+  local added = add(before)
+  if type(added) == 'table' then return added end
 end
 return first

@@ -39,6 +39,7 @@ local function holds_all(from, to)
   return true
 end
 
+-- This copies the first and the last entry, which may be huge. Keep it out of every round.
 local function stream_info()
   if redis.call('EXISTS', key) == 0 then return nil end
   return to_map(redis.call('XINFO', 'STREAM', key))
@@ -54,5 +55,27 @@ local function group_states()
     groups[i] = group
   end
   return groups
+end
+
+local function group_info(name)
+  for _, flat in ipairs(redis.call('XINFO', 'GROUPS', key)) do
+    if flat[2] == name then return to_map(flat) end
+  end
+end
+
+-- See core/notes.py.
+local function is_note(name) return string.sub(name, 1, 12) == '(checkpoint ' end
+
+local function note_of(group)
+  for _, flat in ipairs(redis.call('XINFO', 'CONSUMERS', key, group)) do
+    if is_note(flat[2]) then return flat[2] end
+  end
+  return false
+end
+
+-- A full Redis allows this only in a script that has written already.
+local function replace_note(group, old, new)
+  if old then redis.call('XGROUP', 'DELCONSUMER', key, group, old) end
+  redis.call('XGROUP', 'CREATECONSUMER', key, group, new)
 end
 

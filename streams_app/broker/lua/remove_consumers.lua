@@ -6,7 +6,8 @@ for i = 3, #ARGV do live[ARGV[i]] = true end
 for _, flat in ipairs(redis.call('XINFO', 'CONSUMERS', key, ARGV[1])) do
   local consumer = to_map(flat)
   local worker = string.gsub(consumer.name, '#%d+$', '')
-  if consumer.pending == 0 and consumer.idle >= tonumber(ARGV[2]) and not live[worker] then
+  local departed = consumer.idle >= tonumber(ARGV[2]) and not live[worker]
+  if consumer.pending == 0 and departed and not is_note(consumer.name) then
     redis.call('XGROUP', 'DELCONSUMER', key, ARGV[1], consumer.name)
     removed = removed + 1
     if removed == 1000 then break end

@@ -3,9 +3,9 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from streams_app.consumer.overtaking import overtaken
-from streams_app.core.declarations import matches
+from streams_app.core.declarations import matches, registry
 from streams_app.core.text import mask, printable, shorten, suggest
-from streams_app.db import catalog
+from streams_app.db import registration
 from streams_app.db.aliases import outbox_aliases
 from streams_app.errors import Refused
 from streams_app.management import arguments
@@ -18,7 +18,6 @@ from streams_app.operations.status import all_streams
 _LOOKUPS = {
     "ids": "id__in",
     "stream": "stream",
-    "group": "group",
     "cause": "cause__contains",
     "since": "updated_at__gte",
     "until": "updated_at__lte",
@@ -81,6 +80,8 @@ class Command(StreamsCommand):
         selections = []
         for alias in [options["database"]] if options["database"] else aliases:
             rows = DeadLetter.objects.using(alias).filter(**filters)
+            if options["group"] is not None:
+                rows = dead_letters.of_group(rows, options["group"])
             if options["type"] is not None:
                 types = rows.order_by().values_list("type", flat=True).distinct()
                 rows = rows.filter(type__in=[t for t in types if matches(t, [options["type"]])])
@@ -90,7 +91,7 @@ class Command(StreamsCommand):
                 selections.append(rows)
         if not selections:
             self._require_known("stream", all_streams())
-            self._require_known("group", catalog.group_records().values_list("name", flat=True))
+            self._require_known("group", registration.shown_names())
         if options["ids"]:
             if len(selections) > 1:
                 raise Refused("More than one database has such an ID. Choose with --database.")
@@ -109,7 +110,12 @@ class Command(StreamsCommand):
         for rows in selections:
             if self.options["by_cause"]:
                 causes = [
-                    (c["count"], f"{c['stream']}/{c['group']}", local_time(c["last"]), c["cause"])
+                    (
+                        c["count"],
+                        registry.label(c["stream"], c["group"]),
+                        local_time(c["last"]),
+                        c["cause"],
+                    )
                     for c in dead_letters.causes(rows)[:limit]
                 ]
                 self.table(("COUNT", "GROUP", "LATEST", "CAUSE"), causes)
@@ -117,7 +123,11 @@ class Command(StreamsCommand):
                 newest = rows.defer("fields", "edited_fields", "traceback").order_by("-id")[:limit]
                 lines = [
                     (
-                        *(str(row.id), local_time(row.updated_at), f"{row.stream}/{row.group}"),
+                        *(
+                            str(row.id),
+                            local_time(row.updated_at),
+                            registry.label(row.stream, row.group),
+                        ),
                         *(row.type, shorten(row.business_id, 50), row.attempts),
                         shorten(row.error.partition("\n")[0], 80),
                     )
@@ -141,6 +151,7 @@ class Command(StreamsCommand):
     def _record(self, row: DeadLetter) -> dict[str, Any]:
         names = "id stream group type key business_id event_id entry_id attempts cause error"
         record = {name: getattr(row, name) for name in names.split()}
+        record["group"] = registry.shown_name(row.stream, row.group)
         record |= {"snoozes": row.snoozes or 0, "holds_key": row.line is not None}
         record |= {"database": row._state.db, "time": row.updated_at.isoformat()}
         record["data"] = self._reveal(payloads.content(row.stream, row.entry()))

@@ -7,6 +7,7 @@ from streams_app.errors import Refused
 from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand
 from streams_app.operations import groups
+from streams_app.operations.replay import replay_range
 
 
 class Command(StreamsCommand):
@@ -28,7 +29,7 @@ class Command(StreamsCommand):
         if options["until"] and options["until"] < options["since"]:
             raise Refused("--until is earlier than --since.")
         with Broker() as broker:
-            counts = groups.replay_range(
+            counts = replay_range(
                 broker,
                 group,
                 options["since"],

@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict
+from datetime import datetime
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
@@ -8,8 +9,9 @@ from streams_app.broker import Broker
 from streams_app.conf import get_settings
 from streams_app.core.text import printable
 from streams_app.management import arguments
-from streams_app.management.base import StreamsCommand
+from streams_app.management.base import StreamsCommand, local_time
 from streams_app.operations import health, status
+from streams_app.operations.figures import Status
 
 
 class Command(StreamsCommand):
@@ -33,24 +35,22 @@ class Command(StreamsCommand):
         )
         with Broker() as broker:
             now = status.collect(broker)
-        problems = health.problems(now, limits)
-        healthy = not any(problem.urgent for problem in problems)
+        verdict = health.judge(now, limits)
         if options["json"]:
-            report = {"healthy": healthy, "problems": list(map(asdict, problems)), **asdict(now)}
-            self.stdout.write(json.dumps(report, indent=2))
+            report = {"healthy": verdict.passes, **asdict(verdict), **asdict(now)}
+            self.stdout.write(json.dumps(report, indent=2, default=datetime.isoformat))
         else:
             self._print_tables(now)
-            for problem in problems:
+            for problem in verdict.problems:
                 label = "PROBLEM" if problem.urgent else "note"
-                self.stdout.write(
-                    printable(f"{label} {problem.subject}: {problem.text} {problem.remedy}")
-                )
-            if healthy:
-                self.stdout.write("Healthy.")
-        if options["check"] and not healthy:
+                line = f"{label} {problem.subject}: {problem.text} {problem.remedy}"
+                self.stdout.write(printable(f"{line} (since {local_time(problem.since)})"))
+            if verdict.headline:
+                self.stdout.write(verdict.headline if verdict.problems else "Healthy.")
+        if options["check"] and not verdict.passes:
             raise CommandError("The check failed.")
 
-    def _print_tables(self, now: status.Status) -> None:
+    def _print_tables(self, now: Status) -> None:
         streams = [
             (s.name, s.partitions, s.length, s.unsent, health.duration(s.unsent_age), s.scheduled)
             for s in now.streams.values()
@@ -63,7 +63,7 @@ class Command(StreamsCommand):
                 f"~{g.backlog:,}" if g.backlog_is_estimate else g.backlog,
                 health.duration(g.oldest_age),
                 *(g.pending, g.retrying, g.dead),
-                len(g.workers) if g.declared else "not ours",
+                len(g.workers) if g.declared else "removed" if g.removed else "not ours",
             )
             for g in now.groups
         ]

@@ -1,77 +1,142 @@
-"""Run each clean-up task in bounded batches. Only the leading relay of the home alias does this."""
+"""Give each stream its turn at the clean-up tasks, beside the home alias's leading relay."""
 
 import logging
 import time
-from collections.abc import Iterator
+from collections import deque
+
+from django.db import connections
 
 from streams_app.broker import Broker, KeyState, StreamKey
 from streams_app.conf import get_settings
 from streams_app.core.clock import ago
+from streams_app.core.declarations import registry
 from streams_app.core.entries import position_at
+from streams_app.core.outages import describe
 from streams_app.db import catalog
-from streams_app.db.aliases import outbox_aliases
+from streams_app.db.aliases import home_alias, outbox_aliases
+from streams_app.db.errors import DATABASE_ERRORS, refuse_if_setup_error
+from streams_app.db.sqlite import is_busy
 from streams_app.errors import BrokerError, BrokerUnavailable
-from streams_app.models import StreamRecord
-from streams_app.outbox.cursor import learn_groups
+from streams_app.models import Lane, StreamRecord
+from streams_app.outbox.progress import Progress, learn_groups
 from streams_app.runtime.leader import prune_dedup, prune_outbox, prune_records, trim_stream
+from streams_app.runtime.leader.audit_groups import Auditor
 from streams_app.runtime.leader.batches import BATCH
+from streams_app.runtime.leader.trim_stream import Memory
 
 logger = logging.getLogger("streams_app")
 
 WARN_EVERY = 3600.0
+TURN = 0.5
+"""Seconds for each task of one stream, before the next stream has its turn."""
+
+
+def _deadline() -> float:
+    return time.monotonic() + TURN
 
 
 class Housekeeper:
-    def __init__(self) -> None:
+    def __init__(self, *, burst: bool = False) -> None:
         self.broker = Broker()
+        self.auditor = Auditor(self.broker, burst=burst)
+        self.has_made_room = False
         self._warned_at: dict[tuple[str, str], float] = {}
+        self._turns: deque[StreamRecord] = deque()
+        self._all_again_at = 0.0
+        self._aliases: list[str] = []
+        self._memory = Memory.AMPLE
 
-    def run_round(self) -> bool:
-        """Do one batch of everything. Return whether more is left."""
-        aliases, workers = outbox_aliases(), catalog.live_workers()
-        more: list[bool] = []
-        for record in catalog.stream_records():
-            try:
-                more += self._tidy_stream(record, aliases, workers)
-            except BrokerUnavailable:
+    def run_round(self, *, redis_is_full: bool = False) -> bool:
+        """Work for a moment. Return whether more is left, here or for the workers."""
+        self.has_made_room = self.auditor.has_repaired = more = False
+        if not self._turns or time.monotonic() >= self._all_again_at:
+            self._all_again_at = time.monotonic() + get_settings().housekeeping_every
+            waiting = {record.name for record in self._turns}
+            self._turns += [r for r in catalog.stream_records() if r.name not in waiting]
+            self._aliases, more = outbox_aliases(), prune_records.prune(_deadline())
+        self._memory = trim_stream.memory_of(self.broker, writes_are_refused=redis_is_full)
+        workers, deadline = catalog.live_workers(), _deadline()
+        for _ in range(len(self._turns)):
+            if self._take_turn(record := self._turns.popleft(), workers):
+                self._turns.append(record)
+            if time.monotonic() > deadline:
+                break
+        return more or bool(self._turns) or self.auditor.has_repaired
+
+    def _take_turn(self, record: StreamRecord, workers: prune_records.LiveWorkers) -> bool:
+        try:
+            return self._tidy(record, workers)
+        except BrokerUnavailable:
+            raise
+        except (BrokerError, *DATABASE_ERRORS) as error:
+            refuse_if_setup_error(error)
+            home = connections[home_alias()]
+            if is_busy(error) or home.connection is None or not home.is_usable():
                 raise
-            except BrokerError as error:
-                self._warn(record.name, "", f"Housekeeping skips stream {record.name}: {error}")
-        return any([*more, *prune_records.prune()])
+            text = f"Housekeeping skips stream {record.name}: {describe(error)}"
+            self._warn(record.name, "", text)
+            return False
 
-    def _tidy_stream(
-        self, record: StreamRecord, aliases: list[str], workers: prune_records.LiveWorkers
-    ) -> Iterator[bool]:
-        stream = record.name
-        keys = [StreamKey(self.broker, stream, n) for n in catalog.partitions_ever(record)]
-        for key in keys:
-            state = key.inspect()
-            groups = learn_groups(stream, key, state)
-            trimmed = trim_stream.trim(record, key, state, groups, aliases)
-            yield trimmed >= BATCH
-            if not trimmed:
-                self._name_laggards(record, key, state, groups)
+    def _tidy(self, record: StreamRecord, workers: prune_records.LiveWorkers) -> bool:
+        stream, partitions = record.name, catalog.partitions_ever(record)
+        keys = {
+            key: key.inspect() for key in (StreamKey(self.broker, stream, n) for n in partitions)
+        }
+        groups, progress = (
+            learn_groups(stream, keys),
+            Progress(registry.groups_of(stream), partitions),
+        )
+        states = {key.partition: progress.corrected(key.partition, s) for key, s in keys.items()}
+        cursors = [c for a in self._aliases for c in Lane.objects.using(a).filter(stream=stream)]
+        more = []
+        for key, state in keys.items():
             prune_records.remove_consumers(stream, key, state, workers)
-            acknowledged = state.acknowledged_by_all(groups)
-            for alias in aliases:
-                yield prune_outbox.prune_sent(alias, stream, key.partition, acknowledged)
-        for alias in aliases:
-            yield prune_outbox.prune_cancelled(alias, stream)
-        yield from prune_dedup.prune(stream, keys, aliases)
+            own = [cursor for cursor in cursors if cursor.partition == key.partition]
+            more.append(self._trim(record, key, states[key.partition], groups, own))
+        more.append(self._audit_and_prune(progress, states, groups, cursors))
+        more += [prune_outbox.prune_cancelled(a, stream, _deadline()) for a in self._aliases]
+        return any([*more, prune_dedup.prune(stream, keys, progress, self._aliases, _deadline())])
 
-    def _name_laggards(
-        self, record: StreamRecord, key: StreamKey, state: KeyState, groups: set[str]
-    ) -> None:
+    def _trim(
+        self,
+        record: StreamRecord,
+        key: StreamKey,
+        state: KeyState,
+        groups: set[str],
+        cursors: list[Lane],
+    ) -> bool:
+        trimmed = trim_stream.trim(key, state, record.keep, groups, cursors, self._memory)
+        if trimmed and self._memory:
+            self.has_made_room = True
+            text = f"Redis is short of memory, so {record.name} is trimmed below its `keep`."
+            self._warn(record.name, "(memory)", text)
         stalled = position_at(ago(get_settings().alert_age))
-        for group in state.groups_blocking_trim(groups, record.keep, stalled):
+        for group in () if trimmed else state.groups_blocking_trim(groups, record.keep, stalled):
             self._warn(
                 record.name,
                 group,
-                f"Group {group!r} keeps {key.name} from being trimmed ({state.length:,} "
-                "entries). Start its worker, or see `manage.py stream_group retire`.",
+                f"Group {registry.shown_name(record.name, group)!r} keeps {key.name} from being "
+                f"trimmed ({state.length:,} entries). Start its worker, or see "
+                "`manage.py stream_group retire`.",
             )
+        return trimmed >= BATCH or bool(trimmed and self._memory)
 
-    def _warn(self, stream: str, group: str, text: str) -> None:
-        if time.monotonic() - self._warned_at.get((stream, group), -WARN_EVERY) >= WARN_EVERY:
-            self._warned_at[stream, group] = time.monotonic()
+    def _audit_and_prune(
+        self, progress: Progress, states: dict[int, KeyState], groups: set[str], cursors: list[Lane]
+    ) -> bool:
+        """A row is kept until the audit has seen it."""
+        follow = self.auditor.follow
+        audits = [follow(group, states, self._aliases, _deadline()) for group in progress.groups]
+        more, deadline = [goes_on for _, goes_on in audits], _deadline()
+        for cursor in (cursor for cursor in cursors if cursor.partition in states):
+            alias, partition = str(cursor._state.db), cursor.partition
+            needed = [seen.get(f"{alias} {partition}", 0) for seen, _ in audits if seen is not None]
+            acknowledged = states[partition].acknowledged_by_all(groups)
+            needed += [] if acknowledged is None else [acknowledged]
+            more.append(prune_outbox.prune_sent(alias, cursor, needed, deadline))
+        return any(more)
+
+    def _warn(self, stream: str, subject: str, text: str) -> None:
+        if time.monotonic() - self._warned_at.get((stream, subject), -WARN_EVERY) >= WARN_EVERY:
+            self._warned_at[stream, subject] = time.monotonic()
             logger.warning("%s", text)

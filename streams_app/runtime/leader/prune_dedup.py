@@ -1,61 +1,84 @@
 """Delete old dedup rows and decided dead letters, once their events cannot come again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
-from streams_app.broker import StreamKey
+from django.db.models import QuerySet
+
+from streams_app.broker import KeyState, StreamKey
 from streams_app.conf import get_settings
 from streams_app.core import clock, codec
-from streams_app.core.clock import ago
 from streams_app.core.declarations import registry
-from streams_app.core.entries import id_instant
+from streams_app.core.entries import id_instant, to_entry_id, to_position
 from streams_app.errors import InvalidEvent
-from streams_app.models import FailedEvent, OutboxEvent, ProcessedEvent
-from streams_app.outbox.cursor import sent_rows
-from streams_app.runtime.leader.batches import delete_batch
+from streams_app.models import FailedEvent, ProcessedEvent
+from streams_app.outbox.cursor import lost_rows, sent_rows, unsent_rows
+from streams_app.outbox.progress import Progress
+from streams_app.runtime.leader.batches import delete
 
 CLOCK_SKEW = 3600 * clock.SECOND
+State = FailedEvent.State
 
 
-def prune(stream: str, keys: list[StreamKey], aliases: list[str]) -> Iterator[bool]:
-    if (limit := _oldest_that_can_return(stream, keys, aliases)) is None:
-        return
+def _expired(stream: str, alias: str, limit: int) -> "Iterator[QuerySet[Any]]":
     settings = get_settings()
-    keep = {True: settings.keep_processed, False: settings.keep_business_ids}
+    processed = ProcessedEvent.objects.using(alias).filter(stream=stream).order_by("processed_at")
+    for generated, seconds in (
+        (True, settings.keep_processed),
+        (False, settings.keep_business_ids),
+    ):
+        if seconds is not None:
+            # `__in` keeps a comparison in the SQL, which SQLite and MySQL need for the index.
+            kind = processed.filter(generated_id__in=[generated])
+            yield kind.filter(processed_at__lt=min(limit, clock.ago(seconds)))
+    decided = FailedEvent.objects.using(alias).filter(
+        state__in=[State.RESOLVED, State.DISCARDED], stream=stream
+    )
+    yield decided.filter(updated_at__lt=min(limit, clock.ago(settings.keep_processed)))
+
+
+def prune(
+    stream: str,
+    keys: Mapping[StreamKey, KeyState],
+    progress: Progress,
+    aliases: list[str],
+    deadline: float,
+) -> bool:
+    now = clock.now()
+    if not any(rows.values_list("id")[:1] for a in aliases for rows in _expired(stream, a, now)):
+        return False
+    times = [*_times_in_redis(stream, keys, progress), *_times_in_outboxes(stream, keys, aliases)]
+    limit = min([now, *(time - CLOCK_SKEW for time in times)])
+    more = [delete(rows, deadline) for alias in aliases for rows in _expired(stream, alias, limit)]
+    return any(more)
+
+
+def _times_in_redis(
+    stream: str, keys: Mapping[StreamKey, KeyState], progress: Progress
+) -> Iterator[int]:
+    """Of the first entries that a group may still read. It never goes back past its checkpoint."""
+    for key, state in keys.items():
+        rows = [progress.checkpoint(group, key.partition) for group in progress.groups]
+        through = min((row.through if row else 0 for row in rows), default=0)
+        if any(group.stored_name not in state.groups for group in progress.groups):
+            yield 0  # Redis has lost the stream, and another service may be about to resend it.
+        elif through < to_position(state.last_id):
+            for entry in key.entries(f"({to_entry_id(through)}", count=5):
+                # A resent entry is new, but its event is not, so look at both times.
+                yield id_instant(entry.id)
+                with suppress(InvalidEvent):
+                    yield codec.decode(registry.options_of(stream), entry).time
+
+
+def _times_in_outboxes(
+    stream: str, keys: Mapping[StreamKey, KeyState], aliases: list[str]
+) -> Iterator[int]:
+    """The audit and `stream_replay` need the dedup row of every event that an outbox still has."""
     for alias in aliases:
-        processed = ProcessedEvent.objects.using(alias).filter(stream=stream)
-        for generated, seconds in keep.items():
-            if seconds is not None:
-                # `__in` keeps a comparison in the SQL, which SQLite and MySQL need for the index.
-                kind = processed.filter(generated_id__in=[generated])
-                yield delete_batch(kind.filter(processed_at__lt=min(limit, ago(seconds))))
-        decided = FailedEvent.objects.using(alias).filter(
-            state__in=[FailedEvent.State.RESOLVED, FailedEvent.State.DISCARDED], stream=stream
-        )
-        yield delete_batch(decided.filter(updated_at__lt=min(limit, ago(settings.keep_processed))))
-
-
-def _head_times(key: StreamKey, stream: str) -> Iterator[int]:
-    """A resent entry is new, but its event is not, so look at both times."""
-    for entry in key.entries(count=5):
-        yield id_instant(entry.id)
-        with suppress(InvalidEvent):
-            yield codec.decode(registry.options_of(stream), entry).time
-
-
-def _oldest_that_can_return(stream: str, keys: list[StreamKey], aliases: list[str]) -> int | None:
-    """Nothing older than this is in Redis or an outbox. None if there is no telling."""
-    times = [time for key in keys for time in _head_times(key, stream)]
-    if not times:
-        return None
-    for alias in aliases:
-        if (
-            OutboxEvent.objects.using(alias)
-            .filter(stream=stream, state=OutboxEvent.State.LOST)
-            .exists()
-        ):
-            return None
-        for key in keys:
-            first = sent_rows(alias, stream, key.partition).values_list("time", flat=True).first()
-            times += [clock.to_instant(first)] if first else []
-    return min(times) - CLOCK_SKEW
+        lists = [
+            lost_rows(alias, stream).order_by("position"),
+            unsent_rows(alias, stream).order_by("id"),
+        ]
+        for rows in [*lists, *(sent_rows(alias, stream, key.partition) for key in keys)]:
+            yield from map(clock.to_instant, rows.values_list("time", flat=True)[:1])

@@ -5,19 +5,20 @@ from streams_app.core.clock import ago
 from streams_app.core.entries import position_at
 from streams_app.models import Lane, OutboxEvent
 from streams_app.outbox.cursor import sent_rows
-from streams_app.runtime.leader.batches import delete_batch
+from streams_app.runtime.leader.batches import delete
 
 
-def prune_sent(alias: str, stream: str, partition: int, acknowledged: int | None) -> bool:
-    cursor = Lane.objects.using(alias).filter(stream=stream, partition=partition).first()
-    if cursor is None:
+def prune_sent(alias: str, cursor: Lane, needed_after: list[int], deadline: float) -> bool:
+    through = min(cursor.mark, position_at(ago(get_settings().keep_outbox)), *needed_after)
+    rows = sent_rows(alias, cursor.stream, cursor.partition).filter(position__lte=through)
+    if rows.values_list("id").first() is None:
         return False
-    through = min(cursor.mark, position_at(ago(get_settings().keep_outbox)))
-    if acknowledged is not None:
-        through = min(through, acknowledged)
-    return delete_batch(sent_rows(alias, stream, partition).filter(position__lte=through))
+    # First, or a consumer would take a pruned row for one that the database has lost.
+    if through > (cursor.pruned_through or 0):
+        Lane.objects.using(alias).filter(id=cursor.id).update(pruned_through=through)
+    return delete(rows, deadline)
 
 
-def prune_cancelled(alias: str, stream: str) -> bool:
+def prune_cancelled(alias: str, stream: str, deadline: float) -> bool:
     rows = OutboxEvent.objects.using(alias).filter(state=OutboxEvent.State.CANCELLED, stream=stream)
-    return delete_batch(rows.filter(position__lt=ago(get_settings().keep_outbox)))
+    return delete(rows.filter(position__lt=ago(get_settings().keep_outbox)), deadline)

@@ -1,6 +1,6 @@
 """Forget departed workers and old counters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from streams_app.broker import KeyState, StreamKey
 from streams_app.conf import DAY, get_settings
@@ -10,7 +10,7 @@ from streams_app.db.aliases import home_alias
 from streams_app.db.clock import DatabaseNow
 from streams_app.db.leases import WORKER_PREFIX
 from streams_app.models import Lease, Tally
-from streams_app.runtime.leader.batches import delete_batch
+from streams_app.runtime.leader.batches import delete
 
 LiveWorkers = Mapping[tuple[str, str], Mapping[str, object]]
 
@@ -23,8 +23,9 @@ def remove_consumers(stream: str, key: StreamKey, state: KeyState, workers: Live
             key.remove_consumers(group, get_settings().claim_after * 2, live)
 
 
-def prune() -> Iterator[bool]:
-    yesterday = counters.this_minute() - 24 * 60
-    yield delete_batch(Tally.objects.using(home_alias()).filter(minute__lt=yesterday))
+def prune(deadline: float) -> bool:
+    counts = Tally.objects.using(home_alias()).filter(minute__lt=counters.this_minute() - 24 * 60)
     workers = Lease.objects.using(home_alias()).filter(name__startswith=WORKER_PREFIX)
-    yield delete_batch(workers.filter(expires_at__lt=DatabaseNow(-DAY)))
+    # In one statement, since a new worker may take one of these names at any moment.
+    workers.filter(expires_at__lt=DatabaseNow(-DAY))._raw_delete(workers.db)  # type: ignore[attr-defined]
+    return delete(counts, deadline)

@@ -67,7 +67,7 @@ class Relaying:
     ) -> None:
         self.stop = stop
         self.pool = handler_pool
-        self.housekeeper = Housekeeper()
+        self.housekeeper = Housekeeper(burst=burst)
         aliases = dict.fromkeys([home_alias(), *candidate_aliases()])
         each = [_RelayOfAlias(alias, stop, heartbeat_pool, burst) for alias in aliases]
         self.relays = {one.alias: one.relay for one in each}
@@ -81,12 +81,17 @@ class Relaying:
         if not self.relays[home_alias()].leading:
             return False
         with self.pool.borrow(home_alias()):
-            return self.housekeeper.run_round()
+            more = self.housekeeper.run_round(redis_is_full=self._redis_is_full())
+        for relay in self.relays.values() if self.housekeeper.has_made_room else ():
+            relay.hurry()
+        return more
+
+    def _redis_is_full(self) -> bool:
+        return any(relay.redis_is_full() for relay in self.relays.values())
 
     def _keep_house_when_due(self) -> bool:
         wait = self._housekeeping_at - time.monotonic()
-        if wait > 0:
-            self.stop.wait(min(wait, 5))
+        if wait > 0 and (self.stop.wait(min(wait, 1)) or not self._redis_is_full()):
             return False
         more = self.keep_house()
         every = get_settings().housekeeping_every

@@ -1,24 +1,55 @@
 """Trim the entries that no group needs."""
 
-from streams_app.broker import KeyState, StreamKey
+from collections.abc import Sequence
+from enum import IntEnum
+
+from streams_app.broker import Broker, KeyState, StreamKey, server
 from streams_app.conf import get_settings
 from streams_app.core.clock import ago
-from streams_app.core.entries import position_at, to_position
-from streams_app.models import Lane, StreamRecord
-from streams_app.outbox.cursor import sent_rows
+from streams_app.core.entries import position_at
+from streams_app.models import Lane
+from streams_app.outbox.cursor import anchors_of
+
+SHORT_ABOVE = 0.8
+"""Of `maxmemory`."""
+
+
+class Memory(IntEnum):
+    AMPLE = 0
+    SHORT = 1
+    """`keep` gives way."""
+    FULL = 2
+    """So does the wait for a stream's first group."""
+
+
+def memory_of(broker: Broker, *, writes_are_refused: bool) -> Memory:
+    if writes_are_refused:
+        return Memory.FULL
+    used = max(info.memory_used for info in server.describe_servers(broker))
+    return Memory.SHORT if used > SHORT_ABOVE else Memory.AMPLE
 
 
 def trim(
-    record: StreamRecord, key: StreamKey, state: KeyState, groups: set[str], aliases: list[str]
+    key: StreamKey,
+    state: KeyState,
+    keep: int,
+    groups: set[str],
+    cursors: Sequence[Lane],
+    memory: Memory,
 ) -> int:
-    """Return how many went."""
-    if groups and state.length <= record.keep:
+    """Return how many went. `state` has each group where its database is."""
+    if memory:
+        keep = min(keep, state.length // 2)
+    if not state.length or (groups and state.length <= keep):
         return 0
-    through = to_position(state.last_id) if groups else position_at(ago(get_settings().keep_outbox))
-    for alias in aliases:
-        # The relay would take a trimmed entry beyond its cursor for a loss.
-        for cursor in Lane.objects.using(alias).filter(stream=record.name, partition=key.partition):
-            sent = sent_rows(alias, record.name, key.partition)
-            if sent.filter(position__gt=cursor.mark).exists():
-                through = min(through, cursor.mark)
-    return key.trim(through, record.keep if groups else 0, groups)
+    through = state.acknowledged_by_all(groups)
+    if through is None:
+        expired = position_at(ago(get_settings().keep_outbox))
+        # Only our own entries can be had again, from the outbox.
+        gives_way = memory is Memory.FULL and cursors
+        through, keep = max(expired, min(c.mark for c in cursors)) if gives_way else expired, 0
+    if through < state.head:
+        return 0
+    # The relay would take a trimmed entry beyond its cursor for a loss.
+    through = min([through, *(cursor.mark for cursor in cursors if anchors_of(cursor))])
+    return key.trim(through, keep, groups)

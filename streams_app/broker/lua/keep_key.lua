@@ -1,4 +1,4 @@
--- Keep the relay's notifier in existence.
+-- Keep a short stream in existence: the relay's notifier, or a database's sign of life.
 -- ARGV: its lifetime (ms).
 -- Returns 1 if it had to be created.
 if redis.call('PEXPIRE', key, ARGV[1]) == 1 then return 0 end

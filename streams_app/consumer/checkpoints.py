@@ -1,0 +1,132 @@
+"""The checkpoint behind each XACK.
+
+It commits in the group's database after the outcomes, and is noted in Redis with the XACK. If Redis
+has a higher one than the database, the database has gone back in time.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from django.db import connections
+
+from streams_app.broker import GroupReader
+from streams_app.broker.groups import Summary
+from streams_app.consumer.outboxes import Outboxes
+from streams_app.consumer.ownership import Ownership
+from streams_app.core.declarations import Group
+from streams_app.core.notes import Note, Owner
+from streams_app.db import checkpoints
+from streams_app.db.checkpoints import Seen
+from streams_app.db.identity import short_hash
+from streams_app.errors import GroupChanged, GroupMissing
+
+
+class Checkpoints:
+    """One consumer's. A heartbeat commits and acknowledges for it while its handler is slow."""
+
+    def __init__(self, group: Group, reader: GroupReader, outboxes: Outboxes) -> None:
+        self.group = group
+        self.alias = group.options.using
+        self.reader = reader
+        self.ownership = Ownership(group, reader.broker, outboxes)
+        self._known: dict[int, tuple[Note, Seen]] = {}
+        # For each partition, how far it is done, and the checkpoint that this rests on.
+        self._unsaved: dict[int, tuple[int, int]] = {}
+        self._session: tuple[Any, Any] = (None, None)
+
+    def forget(self) -> None:
+        self._known, self._unsaved = {}, {}
+
+    def through(self, partition: int) -> int:
+        return self._known[partition][1].through
+
+    def _disagreeing(self, notes: Mapping[int, Note | None]) -> list[int]:
+        """Redis was read first, so a higher checkpoint there is no race."""
+        rows, found = checkpoints.read(self.group, notes), []
+        for partition, note in notes.items():
+            row, known = rows.get(partition), self._known.get(partition)
+            if (
+                note
+                and row
+                and known
+                and (note.term, row.id) == (known[0].term, known[1].id)
+                and row.server == known[1].server
+                and row.number >= note.number
+            ):
+                self._known[partition] = (note, row)
+            else:
+                found.append(partition)
+        return found
+
+    def verify(self, summaries: Mapping[int, Summary]) -> None:
+        """Before a round runs anything. Raise unless its entries were read in the present term."""
+        if self._disagreeing({partition: s.note for partition, s in summaries.items()}):
+            raise GroupChanged
+        self._session = (connection := connections[self.alias], connection.connection)
+
+    def has_reconnected(self) -> bool:
+        """Since `verify`, and so perhaps to a database that has gone back."""
+        connection, session = self._session
+        return connection.connection is not session
+
+    def _notes(self) -> dict[int, Note | None]:
+        return {partition: self.reader.summary(partition).note for partition in self.reader.keys}
+
+    def watch(self) -> None:
+        """With nothing to read, no round would notice a restore."""
+        if self._disagreeing(self._notes()):
+            raise GroupChanged
+
+    def owner(self) -> Owner | None:
+        """While the group is being served."""
+        return self.ownership.last_owner if self._known else None
+
+    def is_established(self) -> bool:
+        return self._known.keys() == self.reader.keys.keys()
+
+    def establish(self) -> None:
+        """Before anything is read. Raise `GroupRefused` if the group is another database's."""
+        self.forget()
+        owner = self.ownership.settle(list(self.reader.keys))
+        notes = self._notes()
+        rows, known = checkpoints.read(self.group, notes), {}
+        for partition, note in notes.items():
+            row = rows.get(partition)
+            if not (note and row and owner.is_same_database(note.owner)):
+                raise GroupMissing
+            if short_hash(row.server) != note.owner.server or row.number < note.number:
+                raise GroupChanged
+            known[partition], self.ownership.last_owner = (note, row), note.owner
+        self._known = known
+        # From its first checkpoint on, a group that is missing from Redis counts as lost.
+        self._unsaved = {partition: (0, 0) for partition, row in rows.items() if not row.number}
+
+    def commit(self, partitions: Collection[int]) -> dict[int, Note]:
+        """Call this after their outcomes have committed. Return what to acknowledge them with."""
+        known, rows = dict(self._known), []
+        for partition in partitions:
+            if partition not in known:
+                raise GroupChanged
+            row = known[partition][1]
+            number, through = self._unsaved.get(partition, (0, 0))
+            rows.append(row._replace(number=max(row.number, number), through=through))
+        if (raised := checkpoints.commit(self.alias, rows)) is None:
+            raise GroupChanged
+        for partition in partitions:
+            self._unsaved.pop(partition, None)
+        return {n: known[n][0]._replace(number=row.number) for n, row in raised.items()}
+
+    def acknowledge(
+        self, reader: GroupReader, partition: int, ids: Sequence[str], note: Note
+    ) -> None:
+        done = reader.acknowledge(partition, ids, note)
+        if (known := self._known.get(partition)) and known[0].term == note.term:
+            self._unsaved[partition] = done
+
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved)
+
+    def save_progress(self) -> None:
+        """Each checkpoint records how far the XACK before it had come. This records the last."""
+        if partitions := list(self._unsaved):
+            self.commit(partitions)

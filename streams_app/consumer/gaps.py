@@ -1,0 +1,86 @@
+"""Find the outbox rows whose entries were taken out of the middle or the head of a stream."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from streams_app.broker import Anchor, StreamKey
+from streams_app.broker.groups import Removed
+from streams_app.core import codec
+from streams_app.core.entries import to_position
+from streams_app.db import paging
+from streams_app.models import Lane, OutboxEvent
+from streams_app.outbox.cursor import lost_rows, sent_rows, unsent_rows
+
+_NEVER_SENT = 2**63
+
+
+class Missing(NamedTuple):
+    """These sort in the order in which they must run."""
+
+    position: int
+    """Where it was. Just before the first entry, if it was trimmed."""
+    first_position: int
+    row_id: int
+    alias: str
+
+
+def moved_rows(alias: str, cursor: Lane) -> Iterator[tuple[int, int, int]]:
+    """The lost position, first position and ID of what the relay has resent, or is about to.
+
+    A row goes from lost to sent, so in this order none is passed over.
+    """
+    unconfirmed = sent_rows(alias, cursor.stream, cursor.partition).filter(position__gt=cursor.mark)
+    for rows in (lost_rows(alias, cursor.stream), unconfirmed):
+        for _, row_id, lost, first in paging.each(
+            rows, "position", "lost_position", "first_position"
+        ):
+            if lost is not None:
+                yield lost, first, row_id
+
+
+def _still_in_place(
+    alias: str, cursor: Lane, key: StreamKey, after: int, removed: Removed
+) -> Iterator[tuple[int, int, int]]:
+    rows = sent_rows(alias, cursor.stream, cursor.partition)
+    rows = rows.filter(position__gt=after, position__lte=removed.through)
+    for page in paging.pages(rows, "position", "event_id", "first_position"):
+        trimmed = page[-1][0] < removed.head
+        found = [False] * len(page) if trimmed else key.present([Anchor(r[0], r[2]) for r in page])
+        yield from ((r[0], r[3], r[1]) for r, there in zip(page, found, strict=True) if not there)
+
+
+def _before_unrecorded_head(alias: str, token: str, cursor: Lane, key: StreamKey) -> Iterator[int]:
+    """If the outbox has no record of sending the first entry, it has none of those trimmed either.
+
+    The relay died before recording them, or the database has gone back to before it did.
+    """
+    for entry in key.entries(count=1):
+        origin, head = codec.origin(entry.fields), to_position(entry.id)
+        if origin is None or origin[0] != token:
+            return
+        row = OutboxEvent.objects.using(alias).filter(id=origin[1], first_position__lte=head)
+        if row.exists():
+            return
+        unsent = unsent_rows(alias, cursor.stream).filter(id__lt=origin[1])
+        yield from (row_id for row_id, _ in paging.each(unsent, "id"))
+        later = sent_rows(alias, cursor.stream, cursor.partition).filter(position__gt=head)
+        yield from (row_id for _, row_id in paging.each(later, "position") if row_id < origin[1])
+
+
+def find(
+    alias: str, token: str, cursor: Lane, key: StreamKey, after: int, removed: Removed
+) -> Sequence[Missing]:
+    rows = list(_still_in_place(alias, cursor, key, after, removed))
+    # Read last: the relay sets the flag before it moves the rows that were just looked for.
+    cursor.refresh_from_db(using=alias, fields=["has_displaced"])
+    # After a plain flush there is neither, and the resend itself comes in order.
+    if cursor.has_displaced or (rows and rows[-1][0] > cursor.mark):
+        rows += [row for row in moved_rows(alias, cursor) if after < row[0] <= removed.through]
+    if removed.head - 1 > after:
+        rows += [
+            (0, _NEVER_SENT, id_) for id_ in _before_unrecorded_head(alias, token, cursor, key)
+        ]
+    found = {
+        id_: Missing(max(at, removed.head - 1), first, id_, alias) for at, first, id_ in rows[::-1]
+    }
+    return list(found.values())

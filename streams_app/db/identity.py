@@ -1,0 +1,38 @@
+"""Which database this is."""
+
+import secrets
+
+from django.db import connections
+
+from streams_app.core.hashing import hash128
+from streams_app.core.notes import Owner
+from streams_app.db.dialects import dialect_of
+from streams_app.db.statements import fetch_hot
+from streams_app.db.transactions import guarded_transaction
+from streams_app.models import DatabaseToken
+
+
+def short_hash(value: object) -> str:
+    return hash128(str(value).encode())[:8]
+
+
+def token_of(alias: str) -> str:
+    rows = DatabaseToken.objects.using(alias)
+    while (token := rows.values_list("token", flat=True).first()) is None:
+        with guarded_transaction(alias):
+            new = DatabaseToken(id=1, token=secrets.token_hex(4))
+            rows.bulk_create([new], ignore_conflicts=True)
+    return token
+
+
+def server_of(alias: str) -> str:
+    connection = connections[alias]
+    return short_hash(fetch_hot(connection, f"SELECT {dialect_of(connection).server}")[0][0])
+
+
+def owner_of(alias: str) -> Owner:
+    connection = connections[alias]
+    name, system = dialect_of(connection).name_and_system(connection)
+    address = "{HOST}:{PORT}".format(**connection.settings_dict)
+    place = map(short_hash, (name, system, address))
+    return Owner._make([token_of(alias), *place, server_of(alias)])

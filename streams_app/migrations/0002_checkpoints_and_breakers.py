@@ -1,0 +1,152 @@
+from django.db import migrations, models
+
+import streams_app.models.fields
+
+
+class Migration(migrations.Migration):
+    dependencies = [
+        ("streams_app", "0001_initial"),
+    ]
+
+    operations = [
+        migrations.CreateModel(
+            name="AuditRecord",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("group_identity", models.BigIntegerField(unique=True)),
+                ("positions", models.JSONField(default=dict)),
+                ("checked_at", streams_app.models.fields.InstantField(null=True)),
+                ("checked", models.BigIntegerField(default=0)),
+                ("repaired_at", streams_app.models.fields.InstantField(null=True)),
+                ("repaired", models.BigIntegerField(default=0)),
+                ("full_at", streams_app.models.fields.InstantField(null=True)),
+                ("holes", models.BigIntegerField(default=0)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="DatabaseToken",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("token", models.CharField(max_length=12)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="HandlerState",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("identity", models.BigIntegerField(unique=True)),
+                ("stream", models.CharField(max_length=120)),
+                ("group", models.CharField(max_length=100)),
+                ("handler", models.CharField(max_length=255)),
+                ("started_at", streams_app.models.fields.InstantField(default=0)),
+                ("failed_keys", models.JSONField(default=list)),
+                ("opened_at", streams_app.models.fields.InstantField(null=True)),
+                ("error", models.TextField(blank=True)),
+                ("probes", models.IntegerField(default=0)),
+                ("next_probe_at", streams_app.models.fields.InstantField(default=0)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.AlterModelOptions(
+            name="overview",
+            options={
+                "base_manager_name": "objects",
+                "default_permissions": ("view",),
+                "managed": False,
+                "permissions": (
+                    ("pause_overview", "Can pause and resume a group"),
+                    ("probe_overview", "Can make an open breaker probe now"),
+                ),
+                "verbose_name": "overview",
+                "verbose_name_plural": "overview",
+            },
+        ),
+        migrations.AddField(
+            model_name="failedevent",
+            name="batch_limit",
+            field=models.IntegerField(null=True),
+        ),
+        migrations.AddField(
+            model_name="failedevent",
+            name="snoozes",
+            field=models.IntegerField(null=True, verbose_name="snoozes"),
+        ),
+        migrations.AddField(
+            model_name="failedevent",
+            name="unless_overtaken",
+            field=models.BooleanField(null=True),
+        ),
+        migrations.AddField(
+            model_name="failedevent",
+            name="waits_for",
+            field=models.CharField(
+                choices=[
+                    ("snooze", "Snooze"),
+                    ("debounce", "Debounce"),
+                    ("rate", "Rate"),
+                    ("breaker", "Breaker"),
+                    ("probe", "Probe"),
+                    ("trial", "Trial"),
+                ],
+                max_length=8,
+                null=True,
+            ),
+        ),
+        migrations.AddField(
+            model_name="grouprecord",
+            name="later_names",
+            field=models.JSONField(null=True),
+        ),
+        migrations.AddField(
+            model_name="grouprecord",
+            name="once_per_scopes",
+            field=models.JSONField(null=True),
+        ),
+        migrations.AddField(
+            model_name="grouprecord",
+            name="starts_after",
+            field=models.JSONField(null=True),
+        ),
+        migrations.AddField(
+            model_name="grouprecord",
+            name="subscribed_at",
+            field=models.JSONField(null=True),
+        ),
+        migrations.AddField(
+            model_name="lane",
+            name="pruned_through",
+            field=models.BigIntegerField(null=True),
+        ),
+        migrations.AddField(
+            model_name="lease",
+            name="sent_through",
+            field=models.BigIntegerField(null=True),
+        ),
+        migrations.CreateModel(
+            name="Checkpoint",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("group_identity", models.BigIntegerField()),
+                ("partition", models.SmallIntegerField()),
+                ("number", models.BigIntegerField(default=0)),
+                ("through", models.BigIntegerField()),
+                ("began_after", models.BigIntegerField()),
+            ],
+            options={
+                "default_permissions": (),
+                "constraints": [
+                    models.UniqueConstraint(
+                        fields=("group_identity", "partition"), name="streams_checkpoint_unique"
+                    )
+                ],
+            },
+        ),
+    ]

@@ -1,0 +1,124 @@
+"""What `status.collect` finds, as values."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from streams_app.core import clock
+from streams_app.core.declarations import registry
+from streams_app.db.aliases import home_alias
+
+
+@dataclass
+class OpenBreaker:
+    handler: str
+    error: str
+    open_for: float
+    next_probe_in: float
+
+
+@dataclass
+class AuditStatus:
+    checked: int = 0
+    checked_at: datetime | None = None
+    repaired: int = 0
+    repaired_at: datetime | None = None
+    # What the last `stream_audit` found, and has not been repaired since.
+    holes: int = 0
+    full_at: datetime | None = None
+
+    @property
+    def last_at(self) -> datetime | None:
+        return max(filter(None, [self.checked_at, self.full_at]), default=None)
+
+
+@dataclass
+class GroupStatus:
+    stream: str
+    name: str
+    database: str
+    # False for a group that another service, or an earlier release, runs.
+    declared: bool
+    # An earlier release of this project ran it.
+    removed: bool = False
+    # Why no worker may serve it.
+    refusal: str = ""
+    # Redis has acknowledged what the database has lost, and no worker has rewound the group yet.
+    behind: bool = False
+    rewound_at: datetime | None = None
+    audit: AuditStatus = field(default_factory=AuditStatus)
+    paused: bool = False
+    workers: list[str] = field(default_factory=list)
+    backlog: int | None = None
+    backlog_is_estimate: bool = False
+    pending: int | None = None
+    retrying: int = 0
+    dead: int = 0
+    dead_since: datetime | None = None
+    # The keys whose later events wait for a dead letter.
+    held_keys: int = 0
+    breakers: list[OpenBreaker] = field(default_factory=list)
+    oldest_age: float | None = None
+    blocks_trimming: bool = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.backlog or self.pending or self.retrying)
+
+    def waits_since(self, instant: int) -> None:
+        self.oldest_age = max(self.oldest_age or 0, age(instant))
+
+
+@dataclass
+class StreamStatus:
+    name: str
+    partitions: int
+    changing_to: int | None = None
+    length: int | None = None
+    error: str = ""
+    # Redis no longer has entries that some group needs, and no relay has noticed yet.
+    needs_resend: bool = False
+    # When Redis was last found to have lost the stream's groups.
+    lost_at: datetime | None = None
+    relay_error: str = ""
+    relay_error_at: datetime | None = None
+    unsent: int = 0
+    unsent_age: float | None = None
+    scheduled: int = 0
+    groups: dict[str, GroupStatus] = field(default_factory=dict)
+
+    def group(self, stored_name: str) -> GroupStatus:
+        declared = registry.find_group(self.name, stored_name)
+        name = declared.name if declared else stored_name
+        if name not in self.groups:
+            database = declared.options.using if declared else home_alias()
+            self.groups[name] = GroupStatus(self.name, name, database, declared is not None)
+        return self.groups[name]
+
+
+@dataclass
+class OutboxStatus:
+    database: str
+    relay_alive: bool
+    relay_seen_at: datetime | None
+    unsent: int = 0
+
+
+@dataclass
+class Status:
+    redis_error: str = ""
+    streams: dict[str, StreamStatus] = field(default_factory=dict)
+    outboxes: list[OutboxStatus] = field(default_factory=list)
+
+    def stream(self, name: str) -> StreamStatus:
+        if name not in self.streams:
+            self.streams[name] = StreamStatus(name, registry.options_of(name).partitions)
+        return self.streams[name]
+
+    @property
+    def groups(self) -> list[GroupStatus]:
+        return [group for stream in self.streams.values() for group in stream.groups.values()]
+
+
+def age(instant: int | datetime) -> float:
+    moment = clock.to_instant(instant) if isinstance(instant, datetime) else instant
+    return max(clock.now() - moment, 0) / clock.SECOND

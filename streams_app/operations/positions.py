@@ -1,0 +1,147 @@
+"""Where each group of a stream stands. The outbox says what is owed when Redis cannot."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from streams_app.broker import Broker, GroupState, KeyState, StreamKey
+from streams_app.conf import get_settings
+from streams_app.consumer.ownership import require_own
+from streams_app.core import clock, codec
+from streams_app.core.declarations import registry
+from streams_app.core.entries import id_instant, id_order, position_at, to_position
+from streams_app.core.notes import Owner
+from streams_app.db import identity, paging
+from streams_app.errors import GroupRefused, InvalidEvent
+from streams_app.models import Lane
+from streams_app.operations.figures import GroupStatus, StreamStatus
+from streams_app.outbox.cursor import anchors_of, sent_rows
+from streams_app.outbox.progress import Progress
+
+COUNTED_EXACTLY = 20_000
+_NOT_IN_REDIS = GroupState("0-0", 0, None, None)
+
+
+class Positions:
+    def __init__(
+        self, stream: StreamStatus, partitions: Sequence[int], aliases: Sequence[str]
+    ) -> None:
+        self.stream = stream
+        self.partitions = partitions
+        self.cursors = [
+            c for a in aliases for c in Lane.objects.using(a).filter(stream=stream.name)
+        ]
+
+    def _progress(self) -> Progress:
+        return Progress(registry.groups_of(self.stream.name), self.partitions)
+
+    def add_without_redis(self) -> None:
+        progress = self._progress()
+        for group in progress.groups:
+            status = self.stream.group(group.stored_name)
+            status.backlog, status.backlog_is_estimate = 0, True
+            for cursor in self.cursors:
+                row = progress.checkpoint(group, cursor.partition)
+                status.backlog += _owed(status, cursor, max(row.through if row else 0, cursor.mark))
+
+    def add(self, broker: Broker, keep: int, owners: dict[str, Owner]) -> None:
+        """`owners` is a cache, by alias."""
+        stream, states = self.stream, dict[StreamKey, KeyState]()
+        for partition in self.partitions:
+            key = StreamKey(broker, stream.name, partition)
+            states[key] = self._inspect(key)
+        progress = self._progress()
+        stream.length = sum(state.length for state in states.values())
+        stored = {name for state in states.values() for name in state.groups}
+        stored |= {self._stored_name(name) for name in stream.groups}
+        stalled = position_at(clock.ago(get_settings().alert_age))
+        for key, state in states.items():
+            stream.needs_resend |= not state.intact
+            self._add_standing(key, state, progress, owners)
+            state = progress.corrected(key.partition, state)
+            blocking = state.groups_blocking_trim(stored, keep, stalled)
+            for name in stored:
+                stream.group(name).blocks_trimming |= name in blocking
+                self._add_backlog(
+                    stream.group(name), key, state, state.groups.get(name, _NOT_IN_REDIS)
+                )
+
+    def _stored_name(self, name: str) -> str:
+        group = registry.find_group(self.stream.name, name)
+        return group.stored_name if group else name
+
+    def _cursors_of(self, key: StreamKey) -> list[Lane]:
+        return [cursor for cursor in self.cursors if cursor.partition == key.partition]
+
+    def _inspect(self, key: StreamKey) -> KeyState:
+        def look() -> KeyState:
+            return key.inspect([a for cursor in self._cursors_of(key) for a in anchors_of(cursor)])
+
+        if (state := look()).intact:
+            return state
+        for cursor in self._cursors_of(key):  # It may have moved on, and its entries been trimmed.
+            cursor.refresh_from_db(using=cursor._state.db)
+        return look()
+
+    def _add_standing(
+        self, key: StreamKey, state: KeyState, progress: Progress, owners: dict[str, Owner]
+    ) -> None:
+        for group in progress.groups:
+            status, alias = self.stream.group(group.stored_name), group.options.using
+            at, row = state.groups.get(group.stored_name), progress.checkpoint(group, key.partition)
+            if at is None and row and row.number:
+                self.stream.lost_at = clock.to_datetime(clock.now())
+            owners[alias] = owners.get(alias) or identity.owner_of(alias)
+            try:
+                require_own(key.broker, group, state.note_of(group.stored_name), owners[alias])
+                status.behind |= progress.is_behind(group, key.partition, state)
+            except GroupRefused as refusal:
+                status.refusal = str(refusal)
+
+    def _add_backlog(
+        self, group: GroupStatus, key: StreamKey, state: KeyState, at: GroupState
+    ) -> None:
+        group.pending = (group.pending or 0) + at.pending
+        if at.oldest_pending:
+            group.waits_since(id_instant(at.oldest_pending))
+            _add_age(group, key, at.oldest_pending, at.oldest_pending)
+        unread = _count_unread(group, key, state, at)
+        if not state.intact or group.behind:
+            after = to_position(at.last_delivered)
+            cursors = self._cursors_of(key)
+            owed = (_owed(group, c, after if group.behind else max(after, c.mark)) for c in cursors)
+            unread = max(unread, sum(owed))
+        group.backlog = (group.backlog or 0) + unread
+
+
+def _owed(group: GroupStatus, cursor: Lane, after: int) -> int:
+    rows = sent_rows(str(cursor._state.db), cursor.stream, cursor.partition).filter(
+        position__gt=after
+    )
+    for time in rows.values_list("time", flat=True)[:1]:
+        group.waits_since(clock.to_instant(time))
+    return paging.count(rows, "position")
+
+
+def _add_age(group: GroupStatus, key: StreamKey, start: str, end: str) -> None:
+    """A resent entry is new, but its event is not."""
+    for entry in key.entries(start, end, count=1):
+        group.waits_since(id_instant(entry.id))
+        with suppress(InvalidEvent):
+            group.waits_since(codec.decode(registry.options_of(group.stream), entry).time)
+
+
+def _count_unread(group: GroupStatus, key: StreamKey, state: KeyState, at: GroupState) -> int:
+    if not state.first_id or id_order(at.last_delivered) >= id_order(state.last_id):
+        return 0
+    _add_age(group, key, f"({at.last_delivered}", "+")
+    # Redis's own `lag` is wrong after trimming, so count the shorter side of the group.
+    if id_order(at.last_delivered) < id_order(state.first_id):
+        return state.length
+    unread = key.count_between(f"({at.last_delivered}", state.last_id, COUNTED_EXACTLY)
+    if unread < COUNTED_EXACTLY:
+        return unread
+    read = key.count_between("-", at.last_delivered, COUNTED_EXACTLY)
+    if read < COUNTED_EXACTLY:
+        return state.length - read
+    group.backlog_is_estimate = True
+    return max(unread, min(at.lag or 0, state.length - read))

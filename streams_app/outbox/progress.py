@@ -1,0 +1,61 @@
+"""How far a stream's groups have really come. Redis may have acknowledged what a database lost."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from streams_app.broker import GroupState, KeyState, StreamKey
+from streams_app.core.declarations import Group
+from streams_app.core.entries import to_entry_id
+from streams_app.core.notes import Note
+from streams_app.db import catalog, checkpoints, identity
+from streams_app.models import Checkpoint
+
+
+def is_behind(note: Note | None, row: Checkpoint | None, token: str) -> bool:
+    """Whether Redis's position rests on outcomes that this database does not have."""
+    return note is not None and (
+        row is None or note.owner.token != token or note.number > row.number
+    )
+
+
+def learn_groups(stream: str, keys: Mapping[StreamKey, KeyState]) -> set[str]:
+    """Record the groups that other services have created, and return all that are known."""
+    known = catalog.known_groups(stream)
+    for key, state in keys.items():
+        if state.groups.keys() - known:
+            # Look again, or a group that was retired since `state` was read would come back.
+            seen = key.inspect().groups.keys() - known
+            catalog.record_seen_groups(stream, seen)
+            known |= seen
+    return known
+
+
+class Progress:
+    """Make this after reading Redis. A checkpoint commits before Redis hears of it."""
+
+    def __init__(self, groups: Iterable[Group], partitions: Sequence[int]) -> None:
+        self.groups = list(groups)
+        self._rows = {
+            (group, row.partition): row
+            for group in self.groups
+            for row in checkpoints.rows_of(group).filter(partition__in=partitions)
+        }
+        self._tokens = {a: identity.token_of(a) for a in {g.options.using for g in self.groups}}
+
+    def checkpoint(self, group: Group, partition: int) -> Checkpoint | None:
+        return self._rows.get((group, partition))
+
+    def is_behind(self, group: Group, partition: int, state: KeyState) -> bool:
+        note, token = state.note_of(group.stored_name), self._tokens[group.options.using]
+        return is_behind(note, self.checkpoint(group, partition), token)
+
+    def corrected(self, partition: int, state: KeyState) -> KeyState:
+        """With each group that is yet to be rewound put where its database is."""
+        groups = dict(state.groups)
+        for group in self.groups:
+            if self.is_behind(group, partition, state):
+                row = self.checkpoint(group, partition)
+                groups[group.stored_name] = GroupState(
+                    to_entry_id(row.through if row else 0), 0, None, None
+                )
+        return replace(state, groups=groups)
