@@ -357,7 +357,7 @@ def test_the_timeline_shows_each_groups_outcome(world, boss):
 
 def test_the_overview_names_trouble_and_pauses_groups(world, boss):
     stream = world.declare()
-    assert "Healthy" in page(boss, "overview/")
+    assert "No worker is alive. Nothing is waiting yet." in page(boss, "overview/")
     publish_numbers(stream, range(3))
     world.burst()
     publish_numbers(stream, [3])

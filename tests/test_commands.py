@@ -15,12 +15,8 @@ from tests.world import publish_numbers
 from tools.processes import wait_for
 
 
-def report(world, *options):
-    return json.loads(world.command("stream_status", "--json", *options))
-
-
 def problem_codes(world, *options):
-    return {problem["code"] for problem in report(world, *options)["problems"]}
+    return set(world.problems(*options))
 
 
 @pytest.mark.parametrize(("read", "counted_exactly"), [(30, 20_000), (30, 100), (2400, 200)])
@@ -30,10 +26,10 @@ def test_the_backlog_is_true_even_after_trimming(world, monkeypatch, read, count
     world.relay()
     world.strand(read)
     world.redis().xtrim("s", maxlen=2490, approximate=False)
-    group = report(world)["streams"]["s"]["groups"]["g"]
+    group = world.status()["streams"]["s"]["groups"]["g"]
     assert (group["backlog"], group["pending"]) == (2500 - read, read)
     world.redis().xtrim("s", maxlen=50, approximate=False)
-    assert report(world)["streams"]["s"]["groups"]["g"]["backlog"] == 50
+    assert world.status()["streams"]["s"]["groups"]["g"]["backlog"] == max(2500 - read, 50)
 
 
 def test_check(world):
@@ -58,7 +54,7 @@ def test_status_with_redis_down(world, own_redis):
     world.declare().publish("t", {})
     own_redis.stop()
     assert problem_codes(world) == {"redis"}
-    assert report(world)["streams"]["s"]["unsent"] == 1
+    assert world.status()["streams"]["s"]["unsent"] == 1
 
 
 @pytest.fixture

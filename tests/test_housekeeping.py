@@ -129,3 +129,32 @@ def test_only_departed_consumers_with_nothing_pending_are_removed(world):
 
     wait_for(lambda: consumers() == [b"holding"])
     assert len(world.pending()) == 1
+
+
+@pytest.mark.parametrize("burst", [True, False])
+def test_a_redis_that_is_full_of_acknowledged_entries_heals(world, own_redis, burst):
+    own_redis.call("CONFIG", "SET", "maxmemory", "8mb")
+    publish_numbers(world.declare(batch=100), range(2000), keys=5, text="x" * 10_000)
+    world.burst() if burst else world.background()
+    world.wait_for_effects(2000)
+    world.assert_in_order(2000)
+
+
+def test_a_stream_that_nobody_reads_cannot_fill_redis_for_the_others(world, own_redis):
+    own_redis.call("CONFIG", "SET", "maxmemory", "8mb")
+    publish_numbers(Stream("a"), range(1500), text="x" * 10_000)
+    publish_numbers(world.declare(), range(3))
+    world.burst()
+    assert world.effects() == [0, 1, 2]
+
+
+def test_business_ids_expire_though_the_stream_is_short_and_a_partition_quiet(world):
+    stream = world.declare(stream={"partitions": 4})
+    world.configure(KEEP_BUSINESS_IDS=0, KEEP_OUTBOX=0)
+    stream.publish("t", {"n": 0}, business_id="b")
+    wait_for(lambda: world.burst() or not ProcessedEvent.objects.exists())
+    key = next(key for key in (f"s:{n}" for n in range(4)) if world.entries(key))
+    world.redis(key).xgroup_destroy(key, "g")
+    stream.publish("t", {"n": 1}, business_id="b")
+    world.burst()
+    assert world.effects() == [0, 1]

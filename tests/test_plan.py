@@ -9,7 +9,7 @@ from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.ordering import Pending, order
 from streams_app.consumer.outcome import Kind
 from streams_app.consumer.pacing import BusyKeys, RoundSize
-from streams_app.consumer.plan import StoredState, Subscription, defer_behind, plan
+from streams_app.consumer.plan import Start, StoredState, Subscription, defer_behind, plan
 from streams_app.core.codec import Message
 from streams_app.core.declarations import Group, Handler, StreamOptions
 from streams_app.core.entries import Entry
@@ -36,7 +36,7 @@ def deliveries(*events):
     made = []
     for n, (event_type, key, *business_id) in enumerate(events):
         message = Message(f"e{n}", event_type, key, *business_id or [f"b{n}"], n, "{}")
-        made.append(Delivery(GROUP, Entry(-1, f"1-{n}", message.to_fields("test"))))
+        made.append(Delivery(GROUP, Entry(-1, f"1-{n}", message.to_fields("test", f"token:{n}"))))
     dedup.prepare(made)
     return made
 
@@ -71,7 +71,9 @@ def test_a_key_is_deferred_whole_when_one_of_its_events_must_be():
 
 def test_what_the_group_does_not_want_is_skipped_and_what_a_newer_release_wants_is_kept():
     events = deliveries(("single", "a"), ("other", "b"), ("newer", "c"), ("single", "d"))
-    state = StoredState(subscription=Subscription(starts_at=1, other_types=["new*"]))
+    state = StoredState(
+        subscription=Subscription(start=Start(1, {"token": 0}), other_types=["new*"])
+    )
     assert shown(plan(events, state)) == ([(Kind.SKIPPED, [0, 1]), (Kind.DEFERRED, [2])], [[3]])
 
 

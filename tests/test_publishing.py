@@ -14,7 +14,7 @@ from streams_app import InvalidEvent, Stream
 from streams_app.broker import Broker
 from streams_app.broker.notifier import Notifier
 from streams_app.db.clock import database_now
-from streams_app.models import OutboxEvent, ScheduledEvent
+from streams_app.models import DatabaseToken, OutboxEvent, ScheduledEvent
 from streams_app.outbox import notify
 from tests.world import in_thread, publish_numbers, several_writers
 from tools.processes import wait_for
@@ -47,6 +47,7 @@ def test_wire_format(world):
     event = Stream("s").publish("t", data, business_id=7, key=uuid.UUID(int=2))
     world.relay()
     (entry,) = world.entries()
+    assert entry.pop("outbox") == f"{DatabaseToken.objects.get()}:{OutboxEvent.objects.get().id}"
     assert (
         json.loads(entry.pop("data"))
         == event.data
@@ -87,6 +88,8 @@ def nested(depth):
         ({"business_id": "x" * 256}, "business_id has 256 characters"),
         ({"business_id": 1.5}, "not float"),
         ({"business_id": True}, "not bool"),
+        ({"key": 10**5000}, "key has more than 255 digits"),
+        ({"at": dt.datetime.max.replace(tzinfo=dt.timezone(dt.timedelta(hours=-12)))}, "year 9999"),
         ({"key": "a\0"}, "key holds a NUL"),
         ({"type": " "}, "type is empty"),
         ({"delay": -1}, "delay must be between"),

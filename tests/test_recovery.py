@@ -3,7 +3,16 @@
 import pytest
 
 from streams_app import Stream, signals
-from streams_app.models import DeadLetter, FailedEvent, GroupRecord, Lane, OutboxEvent, Tally
+from streams_app.db import paging
+from streams_app.models import (
+    AuditRecord,
+    DeadLetter,
+    FailedEvent,
+    GroupRecord,
+    Lane,
+    OutboxEvent,
+    Tally,
+)
 from tests.world import publish_numbers
 from tools.processes import wait_for
 from tools.redis_servers import RedisSentinel
@@ -211,35 +220,6 @@ def test_a_resend_neither_repeats_a_dead_letter_nor_undoes_a_discard(world, deci
     assert (len(world.entries()), world.effects(), FailedEvent.objects.count()) == (1, [], 1)
 
 
-def test_an_old_worker_keeps_a_newly_subscribed_type_for_the_new_one(world):
-    def release(*types):
-        world.forget_declarations()
-        return world.declare(types=types)
-
-    release("old")
-    world.burst()
-    release("old", "new")
-    world.command("migrate", "-v0")
-    stream = release("old")
-    for n, kind in enumerate(["new", "old", "neither"]):
-        stream.publish(kind, {"n": n}, key="k")
-    world.burst()
-    assert (world.effects(), FailedEvent.objects.count()) == ([], 2)
-    release("old", "new")
-    world.background()
-    world.wait_for_effects(2)
-    assert (world.effects(), world.effects(column="attempt")) == ([0, 1], [1, 1])
-
-
-def test_a_removed_subscription_is_no_longer_kept(world):
-    world.declare(types=["a", "b"])
-    world.burst()
-    world.forget_declarations()
-    world.declare(types=["a"]).publish("b", {})
-    world.burst()
-    assert (world.effects(), FailedEvent.objects.count(), world.pending()) == ([], 0, [])
-
-
 @pytest.mark.parametrize("who_notices", ["relay", "worker"])
 def test_a_trim_whose_survivors_were_never_recorded_keeps_order(world, who_notices):
     publish_numbers(world.declare(), range(6))
@@ -257,3 +237,63 @@ def test_a_trim_whose_survivors_were_never_recorded_keeps_order(world, who_notic
     world.relay() if who_notices == "relay" else world.burst("--no-relay")
     world.burst()
     assert world.effects() == list(range(6))
+
+
+@pytest.mark.parametrize("who_notices", ["relay", "worker"])
+def test_a_trim_into_a_batch_that_was_never_recorded_keeps_order(world, who_notices):
+    publish_numbers(world.declare(), range(6))
+    world.relay()
+    unsent = {"state": OutboxEvent.State.UNSENT, "partition": 0, "position": 0}
+    OutboxEvent.objects.update(**unsent, first_position=None)
+    world.redis().xtrim("s", maxlen=3, approximate=False)
+    world.relay() if who_notices == "relay" else world.burst("--no-relay")
+    world.burst()
+    assert world.effects() == list(range(6))
+
+
+@pytest.mark.parametrize("relay_first", [False, True])
+@pytest.mark.parametrize("deleted", [[50], [3, 4, 60, 98], [0, 50], [50, 99]])
+def test_an_unread_entry_that_is_deleted_is_applied_in_its_place(world, deleted, relay_first):
+    publish_numbers(world.declare(), range(100), keys=3)
+    world.relay()
+    ids = [entry_id for entry_id, _ in world.redis().xrange("s")]
+    world.redis().xdel("s", *(ids[n] for n in deleted))
+    world.relay() if relay_first else world.burst("--no-relay", "--threads", 3)
+    world.burst()
+    world.assert_in_order(100)
+    assert not AuditRecord.objects.filter(repaired__gt=0)
+
+
+def test_a_deleted_entry_waits_for_an_earlier_one_that_is_pending_elsewhere(world):
+    world.configure(CLAIM_AFTER=1)
+    publish_numbers(world.declare(), range(4))
+    world.relay()
+    world.strand()
+    world.redis().xdel("s", world.redis().xrange("s")[1][0])
+    world.background()
+    world.wait_for_effects(4)
+    assert world.effects() == [0, 1, 2, 3]
+
+
+def test_a_loss_is_marked_in_pages(world, monkeypatch):
+    monkeypatch.setitem(paging.pages.__kwdefaults__, "size", 7)
+    publish_numbers(world.declare(stream={"partitions": 2}), range(60), keys=5)
+    world.relay()
+    world.flush()
+    world.burst()
+    world.assert_in_order(60)
+
+
+def test_a_huge_entry_at_the_head_costs_later_rounds_nothing(world, own_redis):
+    own_redis.call("XADD", "s", "*", "junk", "x" * 3_000_000)
+    stream = world.declare()
+    world.background(relay=False)
+    publish_numbers(stream, [0])
+    world.relay()
+    world.wait_for_effects(1)
+    own_redis.call("CONFIG", "RESETSTAT")
+    for n in range(1, 6):
+        own_redis.call("XADD", "s", "*", "specversion", "1.0", "id", n, "type", "t")
+        world.wait_for_effects(n + 1)
+    commands = own_redis.call("INFO", "commandstats")
+    assert not {"cmdstat_xrange", "cmdstat_xinfo|stream"} & commands.keys()

@@ -12,7 +12,7 @@ from streams_app.models import Lease, OutboxEvent
 from streams_app.outbox import ready
 from streams_app.outbox.cursor import LeaseLost
 from streams_app.outbox.relay import Relay
-from tests.world import in_thread, publish_numbers, several_writers
+from tests.world import in_thread, on_postgres, publish_numbers, several_writers
 from tools.processes import wait_for
 
 UNSENT = OutboxEvent.State.UNSENT
@@ -154,6 +154,57 @@ def test_a_new_partition_count_waits_until_the_old_partitions_have_drained(world
     world.assert_in_order(60)
     used = set(OutboxEvent.objects.order_by("-id").values_list("partition", flat=True)[:30])
     assert used <= ({-1} if after == 1 else set(range(after)))
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (2, 4)])
+def test_a_new_partition_count_needs_no_group(world, before, after):
+    publish_numbers(Stream("s", partitions=before), range(30), keys=6)
+    world.relay()
+    world.forget_declarations()
+    publish_numbers(Stream("s", partitions=after), range(30, 60), keys=6)
+    world.relay()
+    assert sum(len(world.entries(f"s:{n}")) for n in range(after)) == 60
+    world.declare(stream={"partitions": after})
+    world.burst()
+    world.assert_in_order(60)
+
+
+@several_writers
+def test_a_lock_on_one_streams_rows_holds_up_no_other(world):
+    publish_numbers(Stream("locked"), [0])
+    publish_numbers(world.declare(), [0])
+    with transaction.atomic():
+        OutboxEvent.objects.select_for_update().get(id=OutboxEvent.objects.earliest("id").id)
+        world.background()
+        world.wait_for_effects(1)
+    wait_for(lambda: not OutboxEvent.objects.filter(state=UNSENT))
+
+
+@on_postgres
+def test_the_relay_looks_past_what_it_has_sent_but_not_past_an_open_transaction(world):
+    stream, written, finish = Stream("s"), threading.Event(), threading.Event()
+
+    def slow_transaction():
+        with transaction.atomic():
+            stream.publish("t", {})
+            written.set()
+            finish.wait(60)
+
+    def sent_through():
+        relay.step()
+        return Lease.objects.get().sent_through or 0
+
+    relay = Relay("default", lambda _: None, burst=True)
+    publish_numbers(stream, range(300))
+    wait_for(lambda: sent_through() == OutboxEvent.objects.latest("id").id)
+    before, thread = sent_through(), in_thread(slow_transaction)
+    written.wait(60)
+    publish_numbers(stream, range(300))
+    assert [sent_through() for _ in range(5)] == [before] * 5
+    finish.set()
+    thread.join()
+    wait_for(lambda: sent_through() == before + 301)
+    assert len(world.entries()) == 601
 
 
 def test_a_relay_that_does_not_know_a_stream_uses_the_producers_partitions(world):

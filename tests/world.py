@@ -10,8 +10,10 @@ from io import StringIO
 from pathlib import Path
 
 import pytest
+from django.apps import apps
 from django.core.management import call_command
-from django.db import connection, connections
+from django.core.management.color import no_style
+from django.db import connection, connections, transaction
 
 from streams_app.broker import Broker, StreamKey
 from streams_app.core.declarations import registry
@@ -208,6 +210,28 @@ class World:
         rows = client.xpending_range(key, group, "-", "+", 100_000, consumer)
         return [row["message_id"].decode() for row in rows]
 
+    def back_up(self, alias="default"):
+        """Return a function that puts our tables and the effects back as they are now."""
+        own = [m for m in apps.get_app_config("streams_app").get_models() if not m._meta.proxy]
+        models = [model for model in [*own, Effect] if model._meta.managed]
+        saved = {model: list(model._base_manager.using(alias)) for model in models}
+
+        def restore():
+            with transaction.atomic(using=alias), connections[alias].cursor() as cursor:
+                for model, rows in saved.items():
+                    cursor.execute(f"DELETE FROM {model._meta.db_table}")
+                    model._base_manager.using(alias).bulk_create(rows)
+                for statement in connections[alias].ops.sequence_reset_sql(no_style(), models):
+                    cursor.execute(statement)
+
+        return restore
+
+    def status(self, *options):
+        return json.loads(self.command("stream_status", "--json", *options))
+
+    def problems(self, *options):
+        return {problem["code"]: problem for problem in self.status(*options)["problems"]}
+
     def effects(self, group="g", column="n", using="default", **filters):
         rows = Effect.objects.using(using).filter(group=group, **filters).order_by("id")
         return list(rows.values_list(column, flat=True))
@@ -224,8 +248,8 @@ class World:
         by_key = {}
         for key, n in zip(self.effects(group, "key"), self.effects(group), strict=True):
             by_key.setdefault(key, []).append(n)
-        assert sorted(self.effects(group)) == list(range(count))
-        assert by_key == {key: sorted(numbers) for key, numbers in by_key.items()}
+        assert sorted(self.effects(group)) == list(range(count)), self.effects(group)
+        assert by_key == {key: sorted(numbers) for key, numbers in by_key.items()}, by_key
 
 
 def publish_numbers(stream, numbers, keys=1, **data):

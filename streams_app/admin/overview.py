@@ -48,7 +48,7 @@ class OverviewAdmin(StreamsAdmin):
             now = status.collect(broker)
         hour = counters.last_hour()
         verdict = health.judge(now)
-        problems = verdict.problems
+        problems = [*verdict.problems, *verdict.idle]
         rows = {
             f"{g.stream}/{g.name}": self._group_row(request, g, hour, problems) for g in now.groups
         }

@@ -5,6 +5,7 @@ therefore proves that its process died.
 """
 
 import math
+import time
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, Protocol
@@ -63,6 +64,8 @@ class Claims(Held, Source):
         self.next_due = 0.0
         """Seconds from the last look until the next row is due."""
         self.suspects_due = False
+        self.checks_pel_until = 0.0
+        """A row waits only for an entry to leave the PEL, so a burst is not over."""
         self.snoozed_before: int | None = None
         """If set, rows that were snoozed since are left alone."""
         self._rows = key_queue.rows_on(self.alias)
@@ -159,6 +162,7 @@ class Claims(Held, Source):
             rows = []
         if not rows:
             self._rows.filter(id=first.id).update(due_at=DatabaseNow(CHECK_PEL_EVERY))
+            self.checks_pel_until = time.monotonic() + CHECK_PEL_EVERY * 1.1
         return rows
 
     def _key_is_in_use(self, replayed: Queued) -> bool:

@@ -158,7 +158,8 @@ class Consumer:
         self._waits_for_rate = next_start < math.inf
         if self.claims.suspects_due and now >= self._trust_expiry_at:
             self.host.suspects_due.set()
-        return ran or self._is_due() or next_start <= BURST_WAITS_FOR_RATE
+        is_soon = next_start <= BURST_WAITS_FOR_RATE or now < self.claims.checks_pel_until
+        return ran or self._is_due() or is_soon
 
     def _keep_checkpoints(self, now: float) -> None:
         if not self.intake.in_flight:

@@ -14,7 +14,7 @@ from streams_app.db.catalog import group_identity
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import GroupInUse, GroupRefused
 from streams_app.models import Checkpoint
-from streams_app.outbox.cursor import anchors_of
+from streams_app.outbox.cursor import anchors_of, unsent_rows
 from streams_app.outbox.progress import is_behind
 
 logger = logging.getLogger("streams_app")
@@ -103,11 +103,16 @@ class Ownership:
     ) -> Checkpoint:
         """A group is owed what it has yet to read, and all that an outbox has yet to confirm."""
         at = state.groups.get(self.group.stored_name)
-        passed, owed = [state.head - 1, at.acknowledged if at and trust_position else 0], []
-        for _, cursor in self.outboxes.cursors(key.partition):
+        position = at.acknowledged if at and trust_position else 0
+        passed, owed = [state.head - 1, position], []
+        for alias, cursor in self.outboxes.cursors(key.partition):
             passed.append(0 if state.length else cursor.mark)
-            owed += [cursor.mark] if cursor.has_displaced else []
-            owed += [anchor.position - 1 for anchor in anchors_of(cursor)]
+            anchors = anchors_of(cursor)
+            owed += [anchor.position - 1 for anchor in anchors]
+            # Entries may have been trimmed whose rows have since moved, or were never recorded.
+            is_unsettled = anchors or unsent_rows(alias, cursor.stream).exists()
+            if cursor.has_displaced or (is_unsettled and position < state.head):
+                owed.append(cursor.mark)
         through = min([max(passed), *owed])
         new = Checkpoint(
             group_identity=group_identity(*self.group.stored_as),

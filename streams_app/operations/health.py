@@ -59,6 +59,8 @@ def _over(value: float | None, limit: float | None) -> bool:
 @dataclass(frozen=True)
 class Health:
     problems: list[Problem]
+    idle: list[Problem]
+    """What is not running, though no event waits for it yet."""
 
     @property
     def passes(self) -> bool:
@@ -67,7 +69,7 @@ class Health:
 
     @property
     def headline(self) -> str:
-        if not self.problems:
+        if not self.problems and not self.idle:
             return _("Healthy: nothing needs attention.")
         return _("Nothing is urgent, but read the notes.") if self.passes else ""
 
@@ -78,19 +80,17 @@ def judge(status: Status, limits: Thresholds | None = None) -> Health:
     if status.redis_error:
         remedy = _("Bring Redis back. Meanwhile events wait safely in the outbox.")
         found.append(Problem("redis", "Redis", status.redis_error, remedy, _ago()))
-    else:
-        found += _of_processes(status)
+    relays = [_of_missing_relay(o) for o in status.outboxes if status.streams and not o.relay_alive]
+    found += [problem for problem in relays if problem.urgent and not status.redis_error]
+    idle = [*(problem for problem in relays if not problem.urgent), *_of_idle_groups(status)]
     for stream in status.streams.values():
         found += _of_stream(stream, limits)
         for group in stream.groups.values():
             found += [*_of_group(group, limits), *_of_audit(group)]
-    return Health(sorted(found, key=lambda problem: not problem.urgent))
+    return Health(sorted(found, key=lambda problem: not problem.urgent), idle)
 
 
-def _of_processes(status: Status) -> Iterator[Problem]:
-    for outbox in status.outboxes if status.streams else ():
-        if not outbox.relay_alive:
-            yield _of_missing_relay(outbox)
+def _of_idle_groups(status: Status) -> Iterator[Problem]:
     idle = [g for g in status.groups if g.declared and not g.workers and not g.has_work]
     if idle:
         subject = f"{idle[0].stream}/{idle[0].name}"

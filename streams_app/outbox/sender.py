@@ -18,6 +18,7 @@ from streams_app.db import catalog, counters, identity
 from streams_app.db.leases import HeldLease
 from streams_app.db.outbox import holds_relay_lease
 from streams_app.db.transactions import guarded_transaction
+from streams_app.errors import BrokerFull
 from streams_app.models import Lane
 from streams_app.outbox import ready
 from streams_app.outbox.cursor import LeaseLost, PartitionCursor
@@ -49,6 +50,7 @@ class StreamSender:
         self._steps: Iterator[object] | None = None
         """A long job that comes before any sending, one step in each of the relay's turns."""
         self._loaded = False
+        self._most_rows = ready.BATCH
 
     @property
     def is_busy(self) -> bool:
@@ -84,6 +86,19 @@ class StreamSender:
         if wanted != self.partitions and not rows[0].first_position:
             changed = self._change_layout(wanted)
             return changed, changed
+        more, rows = more or len(rows) > self._most_rows, rows[: self._most_rows]
+        try:
+            complete = self._send(rows)
+        except BrokerFull:
+            # The command itself counts towards Redis's memory, so a smaller one may still fit.
+            if len(rows) == 1:
+                raise
+            self._most_rows = max(len(rows) // 8, 1)
+            return True, True
+        self._most_rows = min(self._most_rows * 2, ready.BATCH)
+        return True, more or not complete
+
+    def _send(self, rows: list[ReadyRow]) -> bool:
         by_partition: dict[int, list[ReadyRow]] = defaultdict(list)
         for row in rows:
             by_partition[partition_of(row.message.key, self.partitions or 1)].append(row)
@@ -94,8 +109,8 @@ class StreamSender:
                 signals.events_sent.send_robust(self.stream, count=sent)
             if sent < len(batch):
                 self._steps = self._recover([cursor])
-                return True, True
-        return True, more
+                return False
+        return True
 
     def watch(self, *, thorough: bool, redis_is_full: bool) -> None:
         """Look for loss and advance the cursors."""

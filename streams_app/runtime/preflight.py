@@ -94,5 +94,6 @@ def require_ownership(groups: Sequence[Group], stopped_within: Callable[[float],
             may_pass = all(isinstance(refusal, GroupInUse) for refusal in refusals.values())
             if not may_pass or time.monotonic() > deadline or stopped_within(0.2):
                 text = str(next(iter(refusals.values())))
-                others = f" That goes for {len(refusals)} groups; `adopt --all` takes them all."
-                raise Refused(text + others if len(refusals) > 1 else text)
+                if len(refusals) > 1:
+                    text += " For all groups at once: `manage.py stream_group adopt --all`."
+                raise Refused(text)

@@ -1,4 +1,4 @@
-"""Compare what the database finally holds with what took effect. This uses none of the app's code."""
+"""Compare what the database finally holds with what took effect, using none of the app's code."""
 
 from collections import Counter
 
@@ -38,7 +38,10 @@ def check(database, pending, audit):
 def _disagreement(database, report, group, seen, lost, dead):
     """The audit counts outbox rows, and a fact may have several."""
     types = ["paid", "settled"] if group == "once" else ["posted"]
-    query = "SELECT count(*) FROM streams_app_outboxevent WHERE type = ANY(%s) AND business_id = ANY(%s)"
+    query = "SELECT count(*) FROM streams_app_outboxevent "
+    query += "WHERE type = ANY(%s) AND business_id = ANY(%s)"
     (lost_rows,) = database.execute(query, [types, list(lost)]).fetchone()
     expected = {"applied": len(seen), "dead": len(dead), "holes": lost_rows}
+    if group == "once":  # Today's release may skip the type that an earlier one applied.
+        del expected["applied"]
     return sum(abs(report[kind] - count) for kind, count in expected.items())

@@ -90,9 +90,8 @@ def run(
     ):
         for number, name in enumerate(names, 1):
             _flow(system, events * number // (len(names) + 1))
-            say(
-                f"{number:4} {name:<22} at {system.committed():,} events, {time.monotonic() - started:.0f} s"
-            )
+            seconds = time.monotonic() - started
+            say(f"{number:4} {name:<22} at {system.committed():,} events, {seconds:.0f} s")
             faults.FAULTS[name](system, rng)
             system.run_for(rng.uniform(0.1, 0.8))
         _flow(system, events)

@@ -41,7 +41,7 @@ class Command(StreamsCommand):
             self.stdout.write(json.dumps(report, indent=2, default=datetime.isoformat))
         else:
             self._print_tables(now)
-            for problem in verdict.problems:
+            for problem in [*verdict.problems, *verdict.idle]:
                 label = "PROBLEM" if problem.urgent else "note"
                 line = f"{label} {problem.subject}: {problem.text} {problem.remedy}"
                 self.stdout.write(printable(f"{line} (since {local_time(problem.since)})"))
