@@ -11,6 +11,15 @@ groups:
         for: 1m
         annotations:
           summary: A worker cannot reach Redis or the database.
+      - alert: StreamsUnhealthy
+        expr: min(streams_healthy) == 0
+        for: 2m
+        annotations:
+          summary: Something needs attention. stream_status says what, and what to do.
+      - alert: StreamsAuditRepaired
+        expr: max by (stream, group) (delta(streams_audit_repaired[1h])) > 0
+        annotations:
+          summary: The audit found events that {{ $labels.stream }}/{{ $labels.group }} had missed.
       - alert: StreamsOutboxStuck
         expr: max by (stream) (streams_outbox_age_seconds) > 60
         for: 2m
