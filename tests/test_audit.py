@@ -130,7 +130,7 @@ def test_a_hole_that_was_overtaken_becomes_a_dead_letter(world):
         ({}, {"once_per": "n"}),
         ({"once_per": "order"}, {}),
         ({"debounce": 0.01}, {}),
-        ({"options": {"start": "new"}}, {"options": {"start": "new"}}),
+        ({"options": {"start": "new"}}, {}),
     ],
 )
 def test_a_change_of_code_makes_no_hole(world, before, after):

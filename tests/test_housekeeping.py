@@ -5,6 +5,8 @@ from django.db.models import F
 from streams_app import Stream
 from streams_app.core import clock
 from streams_app.models import DeadLetter, FailedEvent, GroupRecord, OutboxEvent, ProcessedEvent
+from streams_app.runtime.leader import housekeeping
+from streams_app.runtime.leader.audit_groups import Auditor
 from streams_app.runtime.leader.housekeeping import Housekeeper
 from tests.world import publish_numbers
 from tools.processes import wait_for
@@ -158,3 +160,29 @@ def test_business_ids_expire_though_the_stream_is_short_and_a_partition_quiet(wo
     stream.publish("t", {"n": 1}, business_id="b")
     world.burst()
     assert world.effects() == [0, 1]
+
+
+def test_an_expired_business_id_stays_until_its_repeats_are_audited(world, monkeypatch):
+    stream = world.declare()
+    for _ in range(2):
+        stream.publish("t", {"n": 0}, business_id="b")
+    with monkeypatch.context() as lagging:
+        lagging.setattr(Auditor, "_has_time", lambda self: False)
+        world.burst()
+        OutboxEvent.objects.earliest("id").delete()
+        OutboxEvent.objects.update(time=clock.ago(60))
+        ProcessedEvent.objects.update(processed_at=clock.ago(86400 + 30))
+        world.configure(KEEP_BUSINESS_IDS=86400)
+        world.burst()
+    world.burst()
+    assert (world.effects(), ProcessedEvent.objects.count()) == ([0], 0)
+    assert "Everything is accounted for" in world.command("stream_audit")
+
+
+def test_dedup_rows_stay_while_an_outbox_is_down(world, monkeypatch):
+    world.declare().publish("t", {}, using="other")
+    world.burst()
+    ProcessedEvent.objects.update(processed_at=LONG_AGO)
+    monkeypatch.setattr(housekeeping, "outbox_aliases", lambda: ["default"])
+    Housekeeper().run_round()
+    assert ProcessedEvent.objects.count() == 1

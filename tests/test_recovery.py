@@ -239,13 +239,17 @@ def test_a_trim_whose_survivors_were_never_recorded_keeps_order(world, who_notic
     assert world.effects() == list(range(6))
 
 
+@pytest.mark.parametrize("removal", ["trim", "delete"])
 @pytest.mark.parametrize("who_notices", ["relay", "worker"])
-def test_a_trim_into_a_batch_that_was_never_recorded_keeps_order(world, who_notices):
+def test_a_gap_in_a_batch_that_was_never_recorded_keeps_order(world, who_notices, removal):
     publish_numbers(world.declare(), range(6))
     world.relay()
     unsent = {"state": OutboxEvent.State.UNSENT, "partition": 0, "position": 0}
     OutboxEvent.objects.update(**unsent, first_position=None)
-    world.redis().xtrim("s", maxlen=3, approximate=False)
+    if removal == "trim":
+        world.redis().xtrim("s", maxlen=3, approximate=False)
+    else:
+        world.redis().xdel("s", world.redis().xrange("s")[2][0])
     world.relay() if who_notices == "relay" else world.burst("--no-relay")
     world.burst()
     assert world.effects() == list(range(6))

@@ -1,17 +1,25 @@
 """The database goes back in time, and Redis does not."""
 
 import signal
+from contextlib import closing
 
 import pytest
+from django.db import DatabaseError, connection, transaction
 
 from streams_app import Stream
 from streams_app.broker import Broker, GroupReader
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.in_flight import InFlight
 from streams_app.core.declarations import registry
+from streams_app.core.entries import Entry
 from streams_app.db import checkpoints
+from streams_app.db.dialect import DedupRow
+from streams_app.db.dialects import dialect_of
 from streams_app.errors import GroupChanged
 from streams_app.models import Checkpoint, DeadLetter, Lane, OutboxEvent
 from streams_app.operations import payloads
-from tests.world import on_postgres, publish_numbers
+from streams_app.runtime.connections import ConnectionPool
+from tests.world import DATABASE, on_postgres, publish_numbers
 from tools.database_servers import PostgreSQL
 from tools.processes import wait_for
 
@@ -84,6 +92,59 @@ def test_a_group_on_another_database_catches_up_from_the_outbox(world):
     assert world.effects(using="other") == list(range(20))
 
 
+def test_what_was_acknowledged_behind_a_pending_entry_comes_again(world):
+    stream = world.declare()
+    publish_numbers(stream, [0])
+    world.burst()
+    stream.publish("t", {"n": 1}, key="held by another worker")
+    publish_numbers(stream, [2])
+    world.relay()
+    world.strand()
+    world.burst()
+    publish_numbers(stream, [3])
+    world.relay()
+    restore = world.back_up()
+    world.burst()
+    restore()
+    publish_numbers(stream, [4])
+    world.burst()
+    world.assert_in_order(5)
+
+
+def test_a_newer_backup_after_an_older_one(world):
+    stream = world.declare()
+    publish_numbers(stream, range(5))
+    world.relay()
+    older = world.back_up()
+    for _ in range(3):
+        world.burst()
+        stream.publish("t", {"n": None}, key="to raise the checkpoint")
+    publish_numbers(stream, [5])
+    world.relay()
+    newer = world.back_up()
+    for restore in (older, newer):
+        world.burst()
+        restore()
+    publish_numbers(stream, [6])
+    world.burst()
+    assert world.effects(key="k0") == list(range(7))
+
+
+def test_a_checkpoint_that_outlasts_its_database_acknowledges_nothing():
+    class Failover:
+        def commit(self, partitions):
+            in_flight.discard()  # As the consumer's own thread does, while the heartbeat waits.
+            raise DatabaseError
+
+    in_flight = InFlight(None, Failover())
+    group = registry.declare_group(Stream("s").options, "g")
+    in_flight.add(deliveries := [Delivery(group, Entry(-1, "1-1", []))])
+    in_flight.finish(deliveries)
+    with pytest.raises(DatabaseError):
+        in_flight.commit()
+    assert not in_flight.has_finished()
+
+
 def test_an_idle_worker_notices_by_itself(world):
     publish_numbers(world.declare(), range(5))
     world.relay()
@@ -144,7 +205,11 @@ def test_no_checkpoint_is_made_on_another_server_or_an_older_state(world):
     publish_numbers(world.declare(), [0])
     world.burst()
     (seen,) = checkpoints.read(registry.groups()[0], [-1]).values()
-    for other in (seen._replace(server=seen.server + 1), seen._replace(number=seen.number + 1)):
+    for other in (
+        seen._replace(server=seen.server + 1),
+        seen._replace(number=seen.number + 1),
+        seen._replace(term=1),
+    ):
         assert checkpoints.commit("default", [other]) is None
     assert checkpoints.commit("default", [seen])[-1].number == seen.number + 1
 
@@ -157,5 +222,21 @@ def test_an_acknowledgement_from_an_earlier_term_is_refused(world):
     ids, note = world.strand(), world.state().note_of("g")
     with Broker() as broker, pytest.raises(GroupChanged):
         reader = GroupReader(broker, registry.options_of("s"), "g", "gone")
-        reader.acknowledge(-1, ids, note._replace(term="earlier"))
+        reader.acknowledge(-1, ids, note._replace(term=note.term - 1))
     assert len(world.pending()) == 1
+
+
+@pytest.mark.skipif(DATABASE != "pgbouncer", reason="needs a pooler")
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_pooler_cannot_hide_a_change_of_server_between_two_events(world, database_server, count):
+    def apply(first):
+        rows = [DedupRow(n, n, n, True, "t", "b", "e", 1, n) for n in range(first, first + count)]
+        with transaction.atomic():
+            return dialect_of(connection).insert_dedup(connection, rows, ("s", "g", 0), 10)
+
+    with closing(ConnectionPool()) as pool, pool.borrow("default"):
+        assert apply(0)
+        database_server.postgres.stop()
+        database_server.postgres.start()
+        with pytest.raises(DatabaseError, match="the server has changed"):
+            apply(10)

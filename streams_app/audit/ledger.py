@@ -69,6 +69,11 @@ class Page(NamedTuple):
     """The IDs of their outbox rows."""
 
 
+def place_of(cursor: Lane) -> str:
+    """Its name among an `AuditRecord`'s positions."""
+    return f"{cursor.alias} {cursor.partition}"
+
+
 def _by_attempt(attempt: int) -> Verdict:
     return Verdict.APPLIED if attempt else Verdict.SKIPPED  # Debounced.
 
@@ -77,13 +82,12 @@ class Ledger:
     """One group against one outbox, on one partition."""
 
     def __init__(self, group: Group, record: GroupRecord, cursor: Lane, key: StreamKey) -> None:
-        assert cursor._state.db is not None
         self.group = group
         self.record = record
         self.cursor = cursor
         self.key = key
-        self.alias = cursor._state.db
-        self.name = f"{self.alias} {cursor.partition}"
+        self.alias = cursor.alias
+        self.name = place_of(cursor)
         self.rows = sent_rows(self.alias, cursor.stream, cursor.partition)
         self.repeats_expire_through = 0
         """Up to here, a repeat that has no dedup row may have outlived it."""
@@ -164,7 +168,7 @@ class Ledger:
     def _unrecorded(
         self, left: dict[OutboxEvent, Delivery], reach: Reach
     ) -> dict[Delivery, Verdict]:
-        subscription, found = Subscription(start=start_of(self.group)), {}
+        subscription, found = Subscription(start=start_of(self.record)), {}
         may_expire = get_settings().keep_business_ids is not None
         for row, delivery in left.items():
             own_id = delivery.dedup_row is not None and not delivery.dedup_row.generated_id

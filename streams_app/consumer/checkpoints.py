@@ -12,13 +12,13 @@ from django.db import connections
 from streams_app.broker import GroupReader
 from streams_app.broker.groups import Summary
 from streams_app.consumer.outboxes import Outboxes
-from streams_app.consumer.ownership import Ownership
+from streams_app.consumer.ownership import Ownership, agrees
 from streams_app.core.declarations import Group
 from streams_app.core.notes import Note, Owner
 from streams_app.db import checkpoints
 from streams_app.db.checkpoints import Seen
 from streams_app.db.identity import short_hash
-from streams_app.errors import GroupChanged, GroupMissing
+from streams_app.errors import GroupChanged
 
 
 class Checkpoints:
@@ -49,7 +49,7 @@ class Checkpoints:
                 note
                 and row
                 and known
-                and (note.term, row.id) == (known[0].term, known[1].id)
+                and note.term == row.term == known[0].term
                 and row.server == known[1].server
                 and row.number >= note.number
             ):
@@ -92,14 +92,12 @@ class Checkpoints:
         rows, known = checkpoints.read(self.group, notes), {}
         for partition, note in notes.items():
             row = rows.get(partition)
-            if not (note and row and owner.is_same_database(note.owner)):
-                raise GroupMissing
-            if short_hash(row.server) != note.owner.server or row.number < note.number:
+            if not (
+                note and row and agrees(note, row, owner._replace(server=short_hash(row.server)))
+            ):
                 raise GroupChanged
             known[partition], self.ownership.last_owner = (note, row), note.owner
         self._known = known
-        # From its first checkpoint on, a group that is missing from Redis counts as lost.
-        self._unsaved = {partition: (0, 0) for partition, row in rows.items() if not row.number}
 
     def commit(self, partitions: Collection[int]) -> dict[int, Note]:
         """Call this after their outcomes have committed. Return what to acknowledge them with."""

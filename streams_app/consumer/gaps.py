@@ -6,7 +6,7 @@ from typing import NamedTuple
 from streams_app.broker import Anchor, StreamKey
 from streams_app.broker.groups import Removed
 from streams_app.core import codec
-from streams_app.core.entries import to_position
+from streams_app.core.entries import to_entry_id, to_position
 from streams_app.db import paging
 from streams_app.models import Lane, OutboxEvent
 from streams_app.outbox.cursor import lost_rows, sent_rows, unsent_rows
@@ -49,21 +49,22 @@ def _still_in_place(
         yield from ((r[0], r[3], r[1]) for r, there in zip(page, found, strict=True) if not there)
 
 
-def _before_unrecorded_head(alias: str, token: str, cursor: Lane, key: StreamKey) -> Iterator[int]:
-    """If the outbox has no record of sending the first entry, it has none of those trimmed either.
+def _before_unrecorded(
+    alias: str, token: str, cursor: Lane, key: StreamKey, gap: int
+) -> Iterator[int]:
+    """If the outbox has no record of sending the entry after a gap, it has none of the gap either.
 
     The relay died before recording them, or the database has gone back to before it did.
     """
-    for entry in key.entries(count=1):
-        origin, head = codec.origin(entry.fields), to_position(entry.id)
+    for entry in key.entries(f"({to_entry_id(gap)}", count=1):
+        origin, position = codec.origin(entry.fields), to_position(entry.id)
         if origin is None or origin[0] != token:
             return
-        row = OutboxEvent.objects.using(alias).filter(id=origin[1], first_position__lte=head)
-        if row.exists():
+        if OutboxEvent.objects.using(alias).filter(id=origin[1], first_position__lte=position):
             return
         unsent = unsent_rows(alias, cursor.stream).filter(id__lt=origin[1])
         yield from (row_id for row_id, _ in paging.each(unsent, "id"))
-        later = sent_rows(alias, cursor.stream, cursor.partition).filter(position__gt=head)
+        later = sent_rows(alias, cursor.stream, cursor.partition).filter(position__gt=position)
         yield from (row_id for _, row_id in paging.each(later, "position") if row_id < origin[1])
 
 
@@ -76,10 +77,9 @@ def find(
     # After a plain flush there is neither, and the resend itself comes in order.
     if cursor.has_displaced or (rows and rows[-1][0] > cursor.mark):
         rows += [row for row in moved_rows(alias, cursor) if after < row[0] <= removed.through]
-    if removed.head - 1 > after:
-        rows += [
-            (0, _NEVER_SENT, id_) for id_ in _before_unrecorded_head(alias, token, cursor, key)
-        ]
+    for gap in sorted(at for at in {removed.head - 1, removed.through} if at > after):
+        ids = _before_unrecorded(alias, token, cursor, key, gap)
+        rows += [(gap, _NEVER_SENT, row_id) for row_id in ids]
     found = {
         id_: Missing(max(at, removed.head - 1), first, id_, alias) for at, first, id_ in rows[::-1]
     }

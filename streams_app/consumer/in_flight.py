@@ -11,7 +11,6 @@ from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.held import Held
 from streams_app.core.chunks import MIB
 from streams_app.core.notes import Note
-from streams_app.db.errors import DATABASE_ERRORS
 from streams_app.errors import GroupChanged
 
 MOST_ENTRIES = 1000
@@ -39,6 +38,7 @@ class InFlight(Held):
         self.reader = reader
         self.checkpoints = checkpoints
         self._committed: deque[tuple[int, list[str], Note]] = deque()
+        self._generation = 0
         self._checkpoint_at = 0.0
 
     def is_full(self) -> bool:
@@ -69,16 +69,25 @@ class InFlight(Held):
 
     def commit(self) -> None:
         """The database's half of a checkpoint."""
-        if not (finished := self.take_finished()):
+        with self._lock:
+            finished, self._finished, generation = self._finished, [], self._generation
+        if not finished:
             return
-        ids = dict(_ids(sorted(finished, key=lambda delivery: delivery.place)))
+        ids, notes = dict(_ids(sorted(finished, key=lambda delivery: delivery.place))), None
         try:
             notes = self.checkpoints.commit(ids)
-        except (GroupChanged, *DATABASE_ERRORS):
+        finally:
             with self._lock:
-                self._finished += finished
-            raise
-        self._committed += [(partition, ids[partition], notes[partition]) for partition in ids]
+                # A heartbeat's statement can outlast the database that had these outcomes.
+                if generation == self._generation and notes:
+                    self._committed += [(n, ids[n], notes[n]) for n in ids]
+                elif generation == self._generation:
+                    self._finished += finished
+
+    def discard(self) -> None:
+        """Forget all that has no checkpoint, so that it is never acknowledged."""
+        with self._lock:
+            self._held, self._finished, self._generation = {}, [], self._generation + 1
 
     def acknowledge(self, reader: GroupReader) -> None:
         """Redis's half."""

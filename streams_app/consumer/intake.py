@@ -205,8 +205,7 @@ class Intake(Source):
         What was finished and not acknowledged comes again too, in case the database has lost it.
         """
         self.in_flight.leave_round()
-        self.in_flight.drop(self.in_flight.deliveries())
-        self.in_flight.take_finished()
+        self.in_flight.discard()
         for memory in (self._pending_ahead, self._restorer, self.checkpoints, self.reader):
             memory.forget()
         self.claim_is_due, self._stalled, self._just_waited = True, False, False

@@ -2,7 +2,7 @@
 
 import logging
 
-from streams_app.broker import Broker, KeyState, StreamKey, presence
+from streams_app.broker import Broker, StreamKey, presence
 from streams_app.conf import get_settings
 from streams_app.consumer.outboxes import Outboxes
 from streams_app.core import clock
@@ -11,6 +11,7 @@ from streams_app.core.entries import position_at
 from streams_app.core.notes import Note, Owner
 from streams_app.db import checkpoints, counters, identity
 from streams_app.db.catalog import group_identity
+from streams_app.db.checkpoints import Seen
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import GroupInUse, GroupRefused
 from streams_app.models import Checkpoint
@@ -20,6 +21,7 @@ from streams_app.outbox.progress import is_behind
 logger = logging.getLogger("streams_app")
 
 CLOCK_SKEW = 3600
+_TERM_GAP = 1_000_000
 
 
 def remedy(group: Group) -> str:
@@ -41,6 +43,12 @@ def require_own(broker: Broker, group: Group, note: Note | None, owner: Owner) -
         )
 
 
+def agrees(note: Note | None, row: Checkpoint | Seen | None, owner: Owner) -> bool:
+    if note is None or row is None or not owner.is_same_database(note.owner):
+        return False
+    return note.owner.server == owner.server and note.term == row.term and note.number <= row.number
+
+
 class Ownership:
     def __init__(self, group: Group, broker: Broker, outboxes: Outboxes) -> None:
         self.group = group
@@ -56,54 +64,63 @@ class Ownership:
         news: set[str] = set()
         for partition in partitions:
             key = StreamKey(self.broker, self.group.stream.name, partition)
-            while (found := self._try(key, owner, adopt)) is None:
-                continue
-            news |= found
+            while not self._agrees(key, owner):
+                with guarded_transaction(self.group.options.using):
+                    news.update(self._begin_term(key, owner, adopt))
         for outcome in news:
             counters.add(*self.group.stored_as, outcome)
         return owner
 
-    def _try(self, key: StreamKey, owner: Owner, adopt: bool) -> set[str] | None:
-        """Return what there is to count, or None if another worker was quicker."""
-        group, state = self.group, key.inspect()
-        at = state.groups.get(group.stored_name)
-        note = state.note_of(group.stored_name)
-        row = checkpoints.rows_of(group).filter(partition=key.partition).first()
-        is_ours = note is not None and owner.is_same_database(note.owner)
+    def _agrees(self, key: StreamKey, owner: Owner) -> bool:
+        note = key.inspect().note_of(self.group.stored_name)
+        return agrees(
+            note, checkpoints.rows_of(self.group).filter(partition=key.partition).first(), owner
+        )
+
+    def _begin_term(self, key: StreamKey, owner: Owner, adopt: bool) -> list[str]:
+        """Return what there is to count. The row's lock keeps other workers from doing the same."""
+        group, rows = self.group, checkpoints.rows_of(self.group).filter(partition=key.partition)
+        if not rows.exists():
+            self._create_checkpoint(key, owner)
+        row, state = rows.select_for_update().get(), key.inspect()
+        at, note = state.groups.get(group.stored_name), state.note_of(group.stored_name)
+        if agrees(note, row, owner):
+            return []
+        is_foreign = note is not None and not owner.is_same_database(note.owner)
         # If our own address led to that server before, this is a restart or a failover.
-        if not adopt and not (note and is_ours and note.owner == self.last_owner):
+        if not adopt and (is_foreign or (note and note.owner != self.last_owner)):
             require_own(self.broker, group, note, owner)
-        behind = is_behind(note, row, owner.token) or (note is not None and not is_ours)
-        if note and not behind and note.owner.server == owner.server:
-            return set()
-        served_before = row is not None
-        row = row or self._first_checkpoint(key, state, trust_position=not is_ours)
-        start = None
+        start, behind = None, is_foreign or is_behind(note, row, owner.token)
         if at is None:
-            start = self._start_of_lost_group(row) if served_before else 0
-        elif behind and row.through < at.acknowledged:
-            start = row.through
-        if not key.begin_term(group.stored_name, at, Note.for_new_term(owner, row.number), start):
-            return None
+            start = self._start_of_lost_group(row) if row.term else 0
+        elif behind:
+            start = min(row.through, at.acknowledged)
+        # Far above every number so far, so that any other copy of the database is now behind.
+        term = max(clock.now(), row.number + _TERM_GAP, (note.number if note else 0) + _TERM_GAP)
+        # Redis comes first. After a crash between the two, the group is only rewound once more.
+        if not key.begin_term(group.stored_name, at, Note(owner, term, term), start):
+            return []
+        rows.update(term=term, number=term)
         if at is None:
             logger.info("Created group %s on %s", group.name, key.name)
-            return {"group_lost"} if served_before and row.number else set()
+            return ["group_lost"] if row.term else []
         if behind and not adopt:
             text = "The database has gone back in time, so group %s reads %s again from there"
             logger.warning(text, group.name, key.name)
-            return {"rewind"}
-        return set()
+            return ["rewind"]
+        return []
 
     def _start_of_lost_group(self, row: Checkpoint) -> int:
         """As early as dedup would absorb. After a failover, IDs may be lower than they were."""
         return min(row.through, position_at(clock.ago(get_settings().shortest_memory - CLOCK_SKEW)))
 
-    def _first_checkpoint(
-        self, key: StreamKey, state: KeyState, *, trust_position: bool
-    ) -> Checkpoint:
+    def _create_checkpoint(self, key: StreamKey, owner: Owner) -> None:
         """A group is owed what it has yet to read, and all that an outbox has yet to confirm."""
+        state = key.inspect()
         at = state.groups.get(self.group.stored_name)
-        position = at.acknowledged if at and trust_position else 0
+        # A note of our own means that the database has lost this row, and all that came after.
+        has_lost_it = at and at.note and owner.is_same_database(at.note.owner)
+        position = at.acknowledged if at and not has_lost_it else 0
         passed, owed = [state.head - 1, position], []
         for alias, cursor in self.outboxes.cursors(key.partition):
             passed.append(0 if state.length else cursor.mark)
@@ -120,7 +137,4 @@ class Ownership:
             through=through,
             began_after=through,
         )
-        rows = checkpoints.rows_of(self.group)
-        with guarded_transaction(rows.db):
-            rows.bulk_create([new], ignore_conflicts=True)
-        return rows.get(partition=key.partition)
+        checkpoints.rows_of(self.group).bulk_create([new], ignore_conflicts=True)

@@ -9,23 +9,23 @@ from streams_app.consumer.plan import Plan, Start, StoredState, Subscription, ba
 from streams_app.core import clock
 from streams_app.core.declarations import Group
 from streams_app.db import catalog, inbox
+from streams_app.models import GroupRecord
 
 
-def start_of(group: Group) -> Start | None:
-    record = (
-        catalog.group_record(*group.stored_as).first() if group.options.start == "new" else None
-    )
-    if record is None or record.registered_at is None:
+def start_of(record: GroupRecord | None) -> Start | None:
+    """For a group that began with `start="new"`, whatever the code says now."""
+    if record is None or record.registered_at is None or record.starts_after is None:
         return None
     # An entry's ID has only milliseconds.
-    return Start(clock.to_instant(record.registered_at) // 1000 * 1000, record.starts_after or {})
+    return Start(clock.to_instant(record.registered_at) // 1000 * 1000, record.starts_after)
 
 
 class Planner:
     def __init__(self, group: Group, outboxes: Outboxes) -> None:
         self.group = group
         self.outboxes = outboxes
-        self._start = start_of(group)
+        is_new = group.options.start == "new"
+        self._start = start_of(catalog.group_record(*group.stored_as).first()) if is_new else None
 
     def plan(
         self,

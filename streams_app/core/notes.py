@@ -4,7 +4,6 @@ The note is the name of a consumer in the group. It is therefore saved, replicat
 with the group's position, and needs no Redis key, slot or permission of its own.
 """
 
-import secrets
 from typing import NamedTuple
 
 
@@ -27,21 +26,17 @@ class Owner(NamedTuple):
 
 class Note(NamedTuple):
     owner: Owner
-    term: str
-    """New for each rewind or change of server. An XACK from an earlier term is refused."""
+    term: int
+    """The number at the last rewind or change of server. An XACK from another term is refused."""
     number: int
     """The checkpoint that the group's acknowledgements rely on."""
-
-    @classmethod
-    def for_new_term(cls, owner: Owner, number: int) -> "Note":
-        return cls(owner, secrets.token_hex(4), number)
 
     @classmethod
     def parse(cls, name: bytes | None) -> "Note | None":
         if not name:
             return None
         _, owner, term, number = name.decode().strip("()").split()
-        return cls(Owner(*owner.split(".")), term, int(number))
+        return cls(Owner(*owner.split(".")), int(term), int(number))
 
     def __str__(self) -> str:
         return f"(checkpoint {'.'.join(self.owner)} {self.term} {self.number})"

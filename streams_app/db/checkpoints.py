@@ -20,6 +20,7 @@ class Seen(NamedTuple):
 
     id: int
     partition: int
+    term: int
     number: int
     through: int
     server: int
@@ -32,7 +33,7 @@ def rows_of(group: Group) -> QuerySet[Checkpoint]:
 
 def _columns(alias: str) -> str:
     dialect = dialect_of(connections[alias])
-    return f"{dialect.columns('id partition number through')}, {dialect.server}"
+    return f"{dialect.columns('id partition term number through')}, {dialect.server}"
 
 
 def _select(alias: str, where: str) -> dict[int, Seen]:
@@ -56,14 +57,15 @@ def commit(alias: str, rows: Sequence[Seen]) -> dict[int, Seen] | None:
     """
     connection = connections[alias]
     dialect, ids = dialect_of(connection), f"id IN ({numbers(row.id for row in rows)})"
-    through, number = (
+    through, number, term = (
         f"CASE id {' '.join(f'WHEN {row.id:d} THEN {getattr(row, name):d}' for row in rows)} END"
-        for name in ("through", "number")
+        for name in ("through", "number", "term")
     )
     sql = (
         f"UPDATE {CHECKPOINT} SET number = number + 1, "
         f"through = CASE WHEN through > {through} THEN through ELSE {through} END "
-        f"WHERE {ids} AND number >= {number} AND {dialect.server} = {rows[0].server:d}"
+        f"WHERE {ids} AND term = {term} AND number >= {number} "
+        f"AND {dialect.server} = {rows[0].server:d}"
     )
     if dialect.can_return_from_update:
         found = fetch_hot(connection, f"{sql} RETURNING {_columns(alias)}")

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from streams_app.core.chunks import MIB
@@ -140,6 +140,10 @@ class Dialect(ABC):
     def table_of(self, values: Sequence[int]) -> str:
         """For a FROM: the table `listed`, with these values in its column `n`."""
         return f"({' UNION ALL '.join(f'SELECT {value:d} AS n' for value in values)}) AS listed"
+
+    def look_up(self, select: str, column: str, values: Iterable[int]) -> str:
+        """Complete a `SELECT … WHERE` for the rows that have one of these values in an index."""
+        return f"{select} {column} IN ({numbers(values)})"
 
     def number_rows(self, ids: Sequence[int], first: int) -> tuple[str, str]:
         """For an UPDATE: an expression that counts these rows from `first`, and its WHERE."""

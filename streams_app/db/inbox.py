@@ -53,22 +53,18 @@ class Queued(NamedTuple):
 
 
 def select_processed(alias: str, business_hashes: Iterable[int]) -> list[Any]:
-    connection = connections[alias]
+    dialect = dialect_of(connection := connections[alias])
     columns = "business_hash scope_hash data_hash event_id type stream group"
-    sql = f"SELECT {dialect_of(connection).columns(columns)} FROM {PROCESSED} "
-    return fetch_hot(connection, f"{sql} WHERE business_hash IN ({numbers(business_hashes)})")
+    select = f"SELECT {dialect.columns(columns)} FROM {PROCESSED} WHERE"
+    return fetch_hot(connection, dialect.look_up(select, "business_hash", business_hashes))
 
 
 def select_applied_events(alias: str, group: str, business_hashes: set[int]) -> dict[str, int]:
     """The attempt on which the group applied each event with one of these business IDs."""
-    if not business_hashes:
-        return {}
-    connection = connections[alias]
-    sql = (
-        f"SELECT event_id, attempt FROM {PROCESSED} WHERE business_hash IN "
-        f"({numbers(business_hashes)}) AND {dialect_of(connection).columns('group')} = %s"
-    )
-    return dict(fetch_hot(connection, sql, (group,)))
+    dialect = dialect_of(connection := connections[alias])
+    select = f"SELECT event_id, attempt FROM {PROCESSED} WHERE {dialect.columns('group')} = %s AND"
+    sql = dialect.look_up(select, "business_hash", business_hashes)
+    return dict(fetch_hot(connection, sql, (group,))) if business_hashes else {}
 
 
 def has_stored_events(alias: str, stream: str, group: str) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ class _Session(NamedTuple):
     idle: float
     lock: float
     has_prepared_insert: bool
+    server_check: str
+    """Behind a pooler: a condition that fails once the session has moved to another server."""
 
 
 def _insert(rows: str) -> str:
@@ -45,16 +47,21 @@ def _insert(rows: str) -> str:
 
 def _read_session(connection: Any) -> _Session:
     seconds = "EXTRACT(EPOCH FROM current_setting(%s)::interval)"
-    question = f"SELECT {seconds}, {seconds}, pg_backend_pid()"
-    ((idle, lock, pid),) = fetch(connection, question, (_IDLE, _LOCK))
+    question = f"SELECT {seconds}, {seconds}, pg_backend_pid(), {PostgreSQL.server}"
+    ((idle, lock, pid, server),) = fetch(connection, question, (_IDLE, _LOCK))
     # A pooler hands out process IDs of its own, and psycopg drops all prepared statements if it
     # has any. Otherwise this session stays ours, and what is prepared stays in it.
     session = connection.connection
-    ours = session.info.backend_pid == pid and getattr(session, "prepare_threshold", 0) is None
-    if prepares := ours and connection.settings_dict.get(WORKER_OWNED, False):
+    is_workers = connection.settings_dict.get(WORKER_OWNED, False)
+    is_pooled = session.info.backend_pid != pid
+    keeps_prepared = not is_pooled and getattr(session, "prepare_threshold", 0) is None
+    if prepares := is_workers and keeps_prepared:
         values = ", ".join(f"${place}" for place in range(1, 13))
         execute(connection, f"PREPARE {_PREPARED} AS {_insert(f'VALUES ({values})')}")
-    return _Session(float(idle), float(lock), prepares)
+    # The cast is how plain SQL can raise.
+    same = f"CASE {PostgreSQL.server} WHEN {server:d} THEN '1' ELSE 'the server has changed' END"
+    check = f"({same})::int = 1" if is_workers and is_pooled else ""
+    return _Session(float(idle), float(lock), prepares, check)
 
 
 def _milliseconds(seconds: float) -> int:
@@ -80,13 +87,15 @@ def _dedup_insert(session: _Session, timeout: float, many: bool, as_script: bool
     if as_script and not many:
         insert = _insert(f"VALUES ({marks(12)})")
         # Quicker than set_config, but Django's cursors take only one statement.
+        check = session.server_check and f"SELECT WHERE NOT {session.server_check}; "
         return (
-            f"SET LOCAL {_IDLE} = {_milliseconds(idle)}; "
+            f"{check}SET LOCAL {_IDLE} = {_milliseconds(idle)}; "
             f"SET LOCAL {_LOCK} = {_milliseconds(LOCK_WAIT)}; "
             f"{f'EXECUTE {_PREPARED} ({marks(12)})' if session.has_prepared_insert else insert}; "
             f"SET LOCAL {_LOCK} = {_milliseconds(session.lock)}"
         )
     limits = f"{_set(_IDLE, idle)} || {_set(_LOCK, LOCK_WAIT)} <> ''"
+    limits += session.server_check and f" AND {session.server_check}"
     restore = _set(_LOCK, session.lock)
     if not many:
         stamp = f"CASE WHEN {limits} THEN %s::bigint END"
@@ -183,6 +192,11 @@ class PostgreSQL(Dialect):
 
     def table_of(self, values: Sequence[int]) -> str:
         return f"unnest('{{{numbers(values)}}}'::bigint[]) AS listed (n)"
+
+    def look_up(self, select: str, column: str, values: Iterable[int]) -> str:
+        # Given a long IN and stale statistics, the planner would read the whole table.
+        each = f"LATERAL ({select} {column} = listed.n OFFSET 0) AS found"
+        return f"SELECT found.* FROM {self.table_of(list(values))}, {each}"
 
     def number_rows(self, ids: Sequence[int], first: int) -> tuple[str, str]:
         return f"{first - 1:d} + listed.place", (

@@ -137,6 +137,7 @@ class Migration(migrations.Migration):
                 ("group_identity", models.BigIntegerField()),
                 ("partition", models.SmallIntegerField()),
                 ("number", models.BigIntegerField(default=0)),
+                ("term", models.BigIntegerField(default=0)),
                 ("through", models.BigIntegerField()),
                 ("began_after", models.BigIntegerField()),
             ],

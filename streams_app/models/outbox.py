@@ -129,3 +129,8 @@ class Lane(models.Model):
 
     def __str__(self) -> str:
         return f"{self.stream} partition {self.partition}"
+
+    @property
+    def alias(self) -> str:
+        assert self._state.db is not None
+        return self._state.db

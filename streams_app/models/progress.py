@@ -13,6 +13,8 @@ class Checkpoint(models.Model):
     partition = models.SmallIntegerField()
     # Raised before every XACK, and noted in Redis with it.
     number = models.BigIntegerField(default=0)
+    # The number at which the present term began.
+    term = models.BigIntegerField(default=0)
     # Every event up to this position has an outcome in this database.
     through = models.BigIntegerField()
     # What was sent up to this position had left Redis before the group began.

@@ -91,7 +91,8 @@ def judge(status: Status, limits: Thresholds | None = None) -> Health:
 
 
 def _of_idle_groups(status: Status) -> Iterator[Problem]:
-    idle = [g for g in status.groups if g.declared and not g.workers and not g.has_work]
+    unserved = [group for group in status.groups if group.declared and not group.workers]
+    idle = [g for g in unserved if not g.has_work and not status.streams[g.stream].unsent]
     if idle:
         subject = f"{idle[0].stream}/{idle[0].name}"
         text = ngettext(

@@ -79,7 +79,7 @@ class Positions:
         if (state := look()).intact:
             return state
         for cursor in self._cursors_of(key):  # It may have moved on, and its entries been trimmed.
-            cursor.refresh_from_db(using=cursor._state.db)
+            cursor.refresh_from_db(using=cursor.alias)
         return look()
 
     def _add_standing(
@@ -88,7 +88,7 @@ class Positions:
         for group in progress.groups:
             status, alias = self.stream.group(group.stored_name), group.options.using
             at, row = state.groups.get(group.stored_name), progress.checkpoint(group, key.partition)
-            if at is None and row and row.number:
+            if at is None and row and row.term:
                 self.stream.lost_at = clock.to_datetime(clock.now())
             owners[alias] = owners.get(alias) or identity.owner_of(alias)
             try:
@@ -114,9 +114,7 @@ class Positions:
 
 
 def _owed(group: GroupStatus, cursor: Lane, after: int) -> int:
-    rows = sent_rows(str(cursor._state.db), cursor.stream, cursor.partition).filter(
-        position__gt=after
-    )
+    rows = sent_rows(cursor.alias, cursor.stream, cursor.partition).filter(position__gt=after)
     for time in rows.values_list("time", flat=True)[:1]:
         group.waits_since(clock.to_instant(time))
     return paging.count(rows, "position")

@@ -118,7 +118,7 @@ class Timeline:
         if group:
             token = identity.token_of(str(row._state.db))
             delivery = delivery_of(group, row, row.partition, row.first_position or 0, token)
-            if (start := start_of(group)) and start.is_after(delivery):
+            if (start := start_of(record)) and start.is_after(delivery):
                 return Outcome("skipped", _("older than the group"))
             dedup.prepare([delivery])
             if delivery.dedup_row and delivery.dedup_row[:2] in self._applied:

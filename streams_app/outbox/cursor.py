@@ -44,8 +44,7 @@ def anchors_of(row: Lane) -> list[Anchor]:
 
     Redis loses a head or a tail, so if these two are there, all between are.
     """
-    assert row._state.db is not None
-    sent = sent_rows(row._state.db, row.stream, row.partition).filter(position__gt=row.mark)
+    sent = sent_rows(row.alias, row.stream, row.partition).filter(position__gt=row.mark)
     first = (rows := sent.values_list("position", "event_id")).first()
     return [Anchor(*first), Anchor(*rows.last() or first)] if first else []
 

@@ -3,9 +3,11 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Iterator
 
 from django.db import connections
 
+from streams_app.audit.ledger import place_of
 from streams_app.broker import Broker, KeyState, StreamKey
 from streams_app.conf import get_settings
 from streams_app.core.clock import ago
@@ -13,7 +15,7 @@ from streams_app.core.declarations import registry
 from streams_app.core.entries import position_at
 from streams_app.core.outages import describe
 from streams_app.db import catalog
-from streams_app.db.aliases import home_alias, outbox_aliases
+from streams_app.db.aliases import candidate_aliases, home_alias, outbox_aliases
 from streams_app.db.errors import DATABASE_ERRORS, refuse_if_setup_error
 from streams_app.db.sqlite import is_busy
 from streams_app.errors import BrokerError, BrokerUnavailable
@@ -22,11 +24,13 @@ from streams_app.outbox.progress import Progress, learn_groups
 from streams_app.runtime.leader import prune_dedup, prune_outbox, prune_records, trim_stream
 from streams_app.runtime.leader.audit_groups import Auditor
 from streams_app.runtime.leader.batches import BATCH
+from streams_app.runtime.leader.prune_dedup import Audited
 from streams_app.runtime.leader.trim_stream import Memory
 
 logger = logging.getLogger("streams_app")
 
 WARN_EVERY = 3600.0
+_EVERYTHING = 2**62
 TURN = 0.5
 """Seconds for each task of one stream, before the next stream has its turn."""
 
@@ -93,9 +97,29 @@ class Housekeeper:
             prune_records.remove_consumers(stream, key, state, workers)
             own = [cursor for cursor in cursors if cursor.partition == key.partition]
             more.append(self._trim(record, key, states[key.partition], groups, own))
-        more.append(self._audit_and_prune(progress, states, groups, cursors))
-        more += [prune_outbox.prune_cancelled(a, stream, _deadline()) for a in self._aliases]
-        return any([*more, prune_dedup.prune(stream, keys, progress, self._aliases, _deadline())])
+        audits = [
+            self.auditor.follow(g, states, self._aliases, _deadline()) for g in progress.groups
+        ]
+        more += [goes_on for _, goes_on in audits]
+        positions = [seen for seen, _ in audits if seen is not None]
+        audited = [
+            (
+                cursor,
+                min((seen.get(place_of(cursor), 0) for seen in positions), default=_EVERYTHING),
+            )
+            for cursor in cursors
+        ]
+        more += self._prune_outboxes(stream, states, groups, audited)
+        if not self._lacks_an_outbox(positions):
+            more.append(
+                prune_dedup.prune(stream, keys, progress, self._aliases, audited, _deadline())
+            )
+        return any(more)
+
+    def _lacks_an_outbox(self, positions: list[dict[str, int]]) -> bool:
+        """One that is down may still have events, which need their dedup rows."""
+        known = {place.rpartition(" ")[0] for seen in positions for place in seen}
+        return bool(known.intersection(candidate_aliases()).difference(self._aliases))
 
     def _trim(
         self,
@@ -121,20 +145,17 @@ class Housekeeper:
             )
         return trimmed >= BATCH or bool(trimmed and self._memory)
 
-    def _audit_and_prune(
-        self, progress: Progress, states: dict[int, KeyState], groups: set[str], cursors: list[Lane]
-    ) -> bool:
-        """A row is kept until the audit has seen it."""
-        follow = self.auditor.follow
-        audits = [follow(group, states, self._aliases, _deadline()) for group in progress.groups]
-        more, deadline = [goes_on for _, goes_on in audits], _deadline()
-        for cursor in (cursor for cursor in cursors if cursor.partition in states):
-            alias, partition = str(cursor._state.db), cursor.partition
-            needed = [seen.get(f"{alias} {partition}", 0) for seen, _ in audits if seen is not None]
-            acknowledged = states[partition].acknowledged_by_all(groups)
-            needed += [] if acknowledged is None else [acknowledged]
-            more.append(prune_outbox.prune_sent(alias, cursor, needed, deadline))
-        return any(more)
+    def _prune_outboxes(
+        self, stream: str, states: dict[int, KeyState], groups: set[str], audited: Audited
+    ) -> Iterator[bool]:
+        deadline = _deadline()
+        for cursor, through in audited:
+            if (state := states.get(cursor.partition)) is not None:
+                acknowledged = state.acknowledged_by_all(groups)
+                through = min(through, _EVERYTHING if acknowledged is None else acknowledged)
+                yield prune_outbox.prune_sent(cursor, through, deadline)
+        for alias in self._aliases:
+            yield prune_outbox.prune_cancelled(alias, stream, deadline)
 
     def _warn(self, stream: str, subject: str, text: str) -> None:
         if time.monotonic() - self._warned_at.get((stream, subject), -WARN_EVERY) >= WARN_EVERY:

@@ -1,6 +1,6 @@
 """Delete old dedup rows and decided dead letters, once their events cannot come again."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,26 +12,28 @@ from streams_app.core import clock, codec
 from streams_app.core.declarations import registry
 from streams_app.core.entries import id_instant, to_entry_id, to_position
 from streams_app.errors import InvalidEvent
-from streams_app.models import FailedEvent, ProcessedEvent
+from streams_app.models import FailedEvent, Lane, ProcessedEvent
 from streams_app.outbox.cursor import lost_rows, sent_rows, unsent_rows
 from streams_app.outbox.progress import Progress
 from streams_app.runtime.leader.batches import delete
 
 CLOCK_SKEW = 3600 * clock.SECOND
 State = FailedEvent.State
+Audited = Sequence[tuple[Lane, int]]
+"""Each cursor, with the position up to which every group is audited."""
 
 
-def _expired(stream: str, alias: str, limit: int) -> "Iterator[QuerySet[Any]]":
+def _expired(stream: str, alias: str, limit: int, audited_until: int) -> "Iterator[QuerySet[Any]]":
     settings = get_settings()
     processed = ProcessedEvent.objects.using(alias).filter(stream=stream).order_by("processed_at")
-    for generated, seconds in (
-        (True, settings.keep_processed),
-        (False, settings.keep_business_ids),
-    ):
-        if seconds is not None:
-            # `__in` keeps a comparison in the SQL, which SQLite and MySQL need for the index.
-            kind = processed.filter(generated_id__in=[generated])
-            yield kind.filter(processed_at__lt=min(limit, clock.ago(seconds)))
+    cutoffs = {True: clock.ago(settings.keep_processed)}
+    if settings.keep_business_ids is not None:
+        # The audit would take a repeat for a hole, if the ID that it repeated were gone.
+        cutoffs[False] = audited_until - int(settings.keep_business_ids * clock.SECOND)
+    for generated, cutoff in cutoffs.items():
+        # `__in` keeps a comparison in the SQL, which SQLite and MySQL need for the index.
+        kind = processed.filter(generated_id__in=[generated])
+        yield kind.filter(processed_at__lt=min(limit, cutoff))
     decided = FailedEvent.objects.using(alias).filter(
         state__in=[State.RESOLVED, State.DISCARDED], stream=stream
     )
@@ -43,15 +45,29 @@ def prune(
     keys: Mapping[StreamKey, KeyState],
     progress: Progress,
     aliases: list[str],
+    audited: Audited,
     deadline: float,
 ) -> bool:
     now = clock.now()
-    if not any(rows.values_list("id")[:1] for a in aliases for rows in _expired(stream, a, now)):
+    if not any(
+        rows.values_list("id")[:1] for a in aliases for rows in _expired(stream, a, now, now)
+    ):
         return False
     times = [*_times_in_redis(stream, keys, progress), *_times_in_outboxes(stream, keys, aliases)]
-    limit = min([now, *(time - CLOCK_SKEW for time in times)])
-    more = [delete(rows, deadline) for alias in aliases for rows in _expired(stream, alias, limit)]
+    limits = min([now, *(time - CLOCK_SKEW for time in times)]), min([now, *_unaudited(audited)])
+    more = [
+        delete(rows, deadline) for alias in aliases for rows in _expired(stream, alias, *limits)
+    ]
     return any(more)
+
+
+def _unaudited(audited: Audited) -> Iterator[int]:
+    """When the first event that is yet to be audited was published, for each cursor."""
+    for cursor, position in audited:
+        rows = sent_rows(cursor.alias, cursor.stream, cursor.partition).filter(
+            position__gt=position
+        )
+        yield from map(clock.to_instant, rows.values_list("time", flat=True)[:1])
 
 
 def _times_in_redis(
