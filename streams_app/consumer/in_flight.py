@@ -73,7 +73,7 @@ class InFlight(Held):
             finished, self._finished, generation = self._finished, [], self._generation
         if not finished:
             return
-        ids, notes = dict(_ids(sorted(finished, key=lambda delivery: delivery.place))), None
+        ids, notes = dict(_ids(finished)), None
         try:
             notes = self.checkpoints.commit(ids)
         finally:
