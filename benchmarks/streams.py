@@ -10,7 +10,7 @@ from streams_app import Event, Retry, Stream
 
 BATCH = 500
 stream = Stream("bench")
-Stream("accounts").track(TrackedAccount, fields=["balance", "status"], bulk=False)
+Stream("accounts").track(TrackedAccount, fields=["balance", "status"])
 
 
 def handle(event: Event) -> None:

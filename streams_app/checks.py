@@ -19,7 +19,6 @@ from streams_app.db.dialects import DIALECTS
 from streams_app.errors import BrokerError
 from streams_app.models import ProcessedEvent
 from streams_app.tracking import hooks
-from streams_app.tracking.queryset import TrackedQuerySet
 from streams_app.tracking.tracker import Tracker
 
 TAG = "streams"
@@ -109,52 +108,29 @@ def _check_group(group: Group) -> Iterator[CheckMessage]:
         )
 
 
-def _publishes_bulk_writes(model: Any) -> bool:
-    return isinstance(model._default_manager.all(), TrackedQuerySet)
-
-
 def _check_tracker(tracker: Tracker) -> Iterator[CheckMessage]:
     if problem := tracker.problem():
         yield Error(problem, obj=tracker.model, id="streams_app.E006")
         return
-    use_queryset = "Give it `objects = TrackedQuerySet.as_manager()`"
-    for field in tracker.many_to_many.values():
-        through = field.remote_field.through
-        if not _publishes_bulk_writes(through):
-            text = f"{tracker}: add() on {field.name!r} would publish nothing."
-            yield Error(text, hint=f"{use_queryset}.", obj=through, id="streams_app.E007")
-    if not tracker.bulk:
-        return
-    family = [m for m in tracker.model._meta.apps.get_models() if _writes_rows_of(m, tracker)]
-    for model in family:
-        if not _publishes_bulk_writes(model):
+    for other in hooks.declared[: hooks.declared.index(tracker)]:
+        if (other.stream, other.type_of("")) == (tracker.stream, tracker.type_of("")):
+            name = tracker.model._meta.label_lower.replace(".", "_")
             yield Error(
-                f"{tracker}: update(), bulk_create() and bulk_update() would publish nothing.",
-                hint=f"{use_queryset}, or pass bulk=False if that is intended.",
-                obj=model,
+                f"{tracker} and {other} would both publish {tracker.type_of('created')}.",
+                hint=f'Give one of them another name, as in name="{name}".',
+                obj=tracker.model,
                 id="streams_app.E007",
             )
-    relations = [*tracker.model._meta.concrete_fields]
-    for field in tracker.many_to_many.values():
-        relations += field.remote_field.through._meta.concrete_fields
-    for field in relations:
-        action = getattr(getattr(field.remote_field, "on_delete", None), "__name__", "")
-        if action == "DB_CASCADE" or (
-            action.startswith("DB_") and tracker.affected_by([field.name])
-        ):
+    for name, field in tracker.fields.items():
+        # django-money keeps an amount's currency in a column of its own.
+        currency = getattr(field, "_currency_field", None)
+        if currency is not None and currency.name not in tracker.fields:
             yield Error(
-                f"{tracker}: {action} changes rows inside the database, where no hook sees it.",
-                hint=f"Use {action.removeprefix('DB_')}, or pass bulk=False if that is intended.",
-                obj=field,
+                f"{tracker}: {name!r} is only an amount, so a change of currency would go unseen.",
+                hint=f"Add {currency.name!r} to fields.",
+                obj=tracker.model,
                 id="streams_app.E008",
             )
-
-
-def _writes_rows_of(model: Any, tracker: Tracker) -> bool:
-    if issubclass(model, tracker.model._meta.concrete_model):  # type: ignore[arg-type]
-        return True
-    inherited = {field.model for field in tracker.fields.values()}
-    return any(issubclass(model, parent) for parent in inherited)
 
 
 @register(TAG)

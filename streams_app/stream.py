@@ -70,6 +70,8 @@ class Stream:
         type_field: str | None = None,
         business_id_field: str | None = None,
         key_field: str | None = None,
+        *,
+        max_age: Duration | None = None,
     ) -> None:
         require_name(name, "stream")
         require_count(partitions, "partitions", MAX_PARTITIONS)
@@ -87,6 +89,7 @@ class Stream:
             type_field=type_field,
             business_id_field=business_id_field,
             key_field=key_field,
+            max_age=None if max_age is None else _seconds(max_age, "max_age"),
         )
         registry.add_stream(self.options)
 
@@ -156,6 +159,8 @@ class Stream:
         key: str = "pk",
         transitions: Mapping[str, Condition] | None = None,
         bulk: bool = True,
+        name: str | None = None,
+        no_previous: Sequence[str] = (),
     ) -> None:
         """Publish an event for each change to these fields, in the change's transaction."""
         require(
@@ -163,6 +168,13 @@ class Stream:
             f"track() needs a model class that is not abstract, not {model!r}.",
         )
         require(_is_names(fields), f"fields must be a list of field names, not {fields!r}.")
+        require(
+            no_previous in ((), []) or _is_names(no_previous),
+            f"no_previous must be a list of field names, not {no_previous!r}.",
+        )
+        require(_is_names([key]), f"key must be a field's name, not {key!r}.")
+        if name is not None:
+            require_name(name, "tracked model's")
         for event_type, condition in (transitions or {}).items():
             require(
                 _is_names([event_type])
@@ -173,7 +185,18 @@ class Stream:
             not any(t.model is model and t.stream == self.options for t in hooks.declared),
             f"{self!r} already tracks {model._meta.label}; each change would be published twice.",
         )
-        hooks.track(Tracker(self.options, model, tuple(fields), key, dict(transitions or {}), bulk))
+        hooks.track(
+            Tracker(
+                self.options,
+                model,
+                tuple(fields),
+                key,
+                dict(transitions or {}),
+                bulk,
+                name,
+                tuple(no_previous),
+            )
+        )
 
     def handler(
         self,

@@ -1,14 +1,17 @@
+import pickle
 import tracemalloc
 
 import pytest
-from django.db import NotSupportedError, connection
-from django.db.models import Avg, F, Max, Subquery, Value
+from django.contrib.auth.models import Group, Permission
+from django.db import connection
+from django.db.models import Avg, F, Func, Max, QuerySet, Subquery, UUIDField, Value
+from django.db.models.functions import Now
 from django.test.utils import CaptureQueriesContext
 
 from streams_app import muted
 from streams_app.models import OutboxEvent
 from streams_app.testing import published
-from tests.probe.models import Item, Owner, Record, Seat
+from tests.probe.models import Item, Owner, Page, Record, Seat
 
 pytestmark = pytest.mark.django_db
 
@@ -119,11 +122,47 @@ def test_filters_with_joins_annotations_and_reversed_order():
     )
 
 
-def test_a_change_of_primary_key_is_refused():
-    with pytest.raises(NotSupportedError, match="cannot tell which tracked rows"):
-        Item.objects.update(id=F("id") + 1)
-    with pytest.raises(NotSupportedError, match="cannot tell which tracked rows"):
-        Seat.objects.update(line=1)
+def test_a_change_of_primary_key_deletes_and_creates():
+    with muted():
+        Seat.objects.create(line=1, number=1)
+        Record.objects.create()
+    Seat.objects.update(line=F("line") + 1)
+    assert seen() == [("created", "2:1"), ("deleted", "1:1")]
+    if connection.vendor == "postgresql":
+        Record.objects.update(id=Func(function="gen_random_uuid", output_field=UUIDField()))
+        assert [event.key for event in published("record.created")] == [
+            str(Record.objects.get().id)
+        ]
+
+
+def test_all_chunks_get_the_same_time():
+    Record.objects.bulk_create(Record() for _ in range(1100))
+    Record.objects.update(moment=Now())
+    assert Record.objects.values("moment").distinct().count() == 1
+
+
+@pytest.mark.parametrize("rows", [Page._base_manager, Page.everything, QuerySet(Page)])
+def test_any_manager_or_queryset_publishes_and_still_pickles(rows):
+    rows.bulk_create([Page()])
+    pickle.loads(pickle.dumps(rows.all())).update(gone=True)
+    assert [kind for kind, _ in seen()] == ["created", "updated"]
+
+
+def test_related_managers_publish():
+    stock_up(1)
+    owner = Owner.objects.create(name="o")
+    owner.items(manager="objects").add(Item.objects.get())
+    owner.items.clear()
+    Item.objects.all()._raw_delete("default")
+    assert [event.data["owner"] for event in published()] == [owner.pk, None, None]
+
+
+def test_bulk_false_leaves_bulk_writes_alone_but_not_members():
+    (group,) = Group.objects.bulk_create([Group(id=1, name="a")])
+    Group.objects.update(name="b")
+    assert seen() == []
+    group.permissions.add(Permission.objects.first())
+    assert seen() == [("updated", "1")]
 
 
 def test_queries_are_per_chunk_and_memory_is_flat():

@@ -7,13 +7,11 @@ from django.contrib.auth.models import User
 from django.core.checks import run_checks
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
-from django.db import models
-from django.test.utils import isolate_apps
 from django.views.debug import SafeExceptionReporterFilter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streams_app import Stream, TrackedQuerySet, conf
+from streams_app import Stream, conf
 from streams_app.core.declarations import StreamOptions, patterns_overlap
 from streams_app.models import DeadLetter
 from streams_app.tracking import hooks
@@ -131,32 +129,32 @@ def test_declarations_that_are_refused_at_once(declare):
         declare()
 
 
-def check_tracker(monkeypatch, model, fields, transitions=None, bulk=True):
-    tracker = Tracker(StreamOptions(name="s"), model, fields, "pk", transitions or {}, bulk)
-    monkeypatch.setattr(hooks, "declared", [tracker])
+def check_trackers(monkeypatch, *options):
+    usual = {"model": Item, "field_names": ("code",), "key_name": "pk", "transitions": {}}
+    trackers = [Tracker(StreamOptions(name="s"), bulk=True, **usual | own) for own in options]
+    monkeypatch.setattr(hooks, "declared", trackers)
     return found()
 
 
-def test_bad_trackers(monkeypatch):
-    assert "Did you mean 'status'" in check_tracker(monkeypatch, Item, ("staus",))["E006"]
-    assert (
-        "not in fields" in check_tracker(monkeypatch, Item, ("code",), {"t": {"stock": 1}})["E006"]
-    )
-    assert "bulk=False" in check_tracker(monkeypatch, User, ("email",))["E007"]
-    assert check_tracker(monkeypatch, User, ("email",), bulk=False) == {}
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"field_names": ("staus",)}, "Did you mean 'status'"),
+        ({"transitions": {"t": {"stock": 1}}}, "not in fields"),
+        ({"no_previous": ("cod",)}, "Did you mean 'code'"),
+        ({"key_name": "owner__nme"}, "Did you mean 'name'"),
+        ({"key_name": "code__name"}, "no foreign key"),
+        ({"key_name": "owner__items"}, "not stored"),
+    ],
+)
+def test_bad_trackers(monkeypatch, options, message):
+    assert message in check_trackers(monkeypatch, options)["E006"]
 
 
-@pytest.mark.skipif(not hasattr(models, "DB_CASCADE"), reason="needs Django 6.1")
-@isolate_apps("tests.probe")
-def test_a_database_cascade_is_reported(monkeypatch):
-    class Leaf(models.Model):
-        parent = models.ForeignKey("self", on_delete=models.DB_CASCADE)
-        objects = TrackedQuerySet.as_manager()
-
-        class Meta:
-            app_label = "probe"
-
-    assert "Use CASCADE" in check_tracker(monkeypatch, Leaf, ("id",))["E008"]
+def test_two_models_with_one_name_need_another(monkeypatch):
+    user = {"model": User, "field_names": ("email",)}
+    assert check_trackers(monkeypatch, {}, user) == {}
+    assert 'name="auth_user"' in check_trackers(monkeypatch, {}, user | {"name": "item"})["E007"]
 
 
 def test_deploy_checks_work_where_config_is_forbidden(world, own_redis):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 OLDEST = ["django==5.2", "redis==6.0.0"]
+MORE_SEEDS = {"TEST_TWIN_SEEDS": "1000"}
 VERSIONS = (
     "import django, platform, redis; print(f'Python {platform.python_version()}, '"
     "f'Django {django.__version__}, redis-py {redis.__version__}')"
@@ -61,6 +62,14 @@ def environment(name: str, python: str, pins: list[str]) -> Path:
     return folder
 
 
+def run_compatibility() -> str:
+    folder = environment("compat", sys.executable, ["-r", "tests/compat/requirements.txt"])
+    options = ["--ds", "tests.compat.settings", "--confcutdir", "tests/compat"]
+    command = [str(folder / "bin/pytest"), "-q", *options, "tests/compat/packages.py"]
+    failed = subprocess.run(command, cwd=ROOT).returncode
+    return f"{'FAILED' if failed else 'passed':<8} compat"
+
+
 def main(only: list[str]) -> int:
     oldest = environment("oldest", sys.executable, OLDEST)
     middle = environment("django60", python_for_django_6(), ["django==6.0.*", "redis==7.*"])
@@ -93,9 +102,13 @@ def main(only: list[str]) -> int:
         print(f"\n== {name}", flush=True)
         selection = ["-m", "not once"] if variables else []
         command = [str(folder / "bin/pytest"), "-q", "-n", "3", *selection]
-        failed = subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
+        failed = subprocess.run(
+            command, cwd=ROOT, env=os.environ | variables | MORE_SEEDS
+        ).returncode
         versions = subprocess.check_output([folder / "bin/python", "-c", VERSIONS], text=True)
         results.append(f"{'FAILED' if failed else 'passed':<8} {name} ({versions.strip()})")
+    if not only or "compat" in only:
+        results.append(run_compatibility())
     print("", *results, sep="\n")
     return int(any(result.startswith("FAILED") for result in results))
 

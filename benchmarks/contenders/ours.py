@@ -9,7 +9,7 @@ from django.db.models import F
 from benchmarks import work
 from benchmarks.models import PlainAccount, TrackedAccount
 from benchmarks.streams import stream
-from streams_app import Stream, TrackedQuerySet
+from streams_app import Stream
 
 
 def _arguments(data: work.Data) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def tracking(rows: int) -> dict[str, float]:
             times.append(time.perf_counter() - started)
         costs[f"{name} save"] = statistics.median(times) * 1000
         memory, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-        TrackedQuerySet(model).update(balance=F("balance") + 1)
+        model.objects.update(balance=F("balance") + 1)
         costs[f"{name} update"] = time.perf_counter() - started
     costs["update memory"] = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1024
     return costs

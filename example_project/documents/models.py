@@ -1,7 +1,5 @@
 from django.db import models
 
-from streams_app import TrackedQuerySet
-
 
 class Document(models.Model):
     class Status(models.TextChoices):
@@ -13,5 +11,3 @@ class Document(models.Model):
     text = models.TextField(blank=True)
     status = models.CharField(max_length=10, choices=Status, default=Status.PENDING)
     result = models.TextField(blank=True)
-
-    objects = TrackedQuerySet.as_manager()

@@ -1,7 +1,5 @@
 from django.db import models
 
-from streams_app import TrackedQuerySet
-
 
 class Order(models.Model):
     class Status(models.TextChoices):
@@ -14,8 +12,6 @@ class Order(models.Model):
     address = models.CharField(max_length=200, blank=True)
     total = models.DecimalField(max_digits=10, decimal_places=2)
     status = models.CharField(max_length=9, choices=Status, default=Status.NEW)
-
-    objects = TrackedQuerySet.as_manager()
 
     def __str__(self) -> str:
         return self.number

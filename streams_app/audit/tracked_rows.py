@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +18,11 @@ from streams_app.db import paging
 from streams_app.db.transactions import take_write_lock
 from streams_app.models import OutboxEvent
 from streams_app.outbox import write
-from streams_app.tracking.tracker import CHUNK, Row, Tracker, all_rows
+from streams_app.tracking.fitting import row_message
+from streams_app.tracking.keys import key_text
+from streams_app.tracking.rows import CHUNK, all_rows, in_key_order
+from streams_app.tracking.tracker import Row, Tracker
+from streams_app.tracking.values import is_converted, source_of
 
 MOST_EXAMPLES = 20
 DIFFERENCES = ("changed", "inserted", "deleted")
@@ -59,17 +64,13 @@ class _Comparison:
         self.result = ModelAudit(tracker)
         self.alias = router.db_for_write(tracker.model)
         self.outbox = OutboxEvent.objects.using(self.alias)
-        self.types = {tracker.type_of(c): c for c in ("created", "updated", "deleted")}
+        self.types = {tracker.type_of(c): c for c in ("created", "updated", "deleted", "snapshot")}
         self._lately = clock.to_datetime(clock.ago(get_settings().keep_outbox / 2))
         self._events_are_owed = False
         """From the first row with a recent `created` event on, if IDs are given out in order."""
 
     def _name(self, key: str, data: dict[str, Any]) -> _Name:
         return _Name(key, str(data.get(self.unique_field)) if self.unique_field else "")
-
-    def _published_form(self, pk: Any, row: Row) -> tuple[_Name, dict[str, Any]]:
-        data = json.loads(codec.encode_json(self.tracker.data_of(row)))
-        return self._name(self.tracker.key_of(pk, row.key), data), data
 
     def _last_events(self, names: Collection[_Name]) -> dict[_Name, _Last]:
         rows = self.outbox.filter(key_hash__in={hash64(name.key) for name in names}).order_by("id")
@@ -85,52 +86,55 @@ class _Comparison:
                 found[name] = _Last(row_id, change == "deleted", data, is_new)
         return found
 
-    def _as_row(self, data: dict[str, Any], like: Row) -> Row:
-        """With the event's value for each field in `data`, as Python has it."""
-        values = dict(like.values)
-        for name in data.keys() & self.tracker.fields.keys():
-            column = self.tracker.fields[name]
-            try:
-                convert = getattr(column, "output_field", column).to_python
-                values[name] = data[name] if column.many_to_many else convert(data[name])
-            except ValidationError:
-                values[name] = data[name]
-        return Row(like.key, values)
+    def _as_told(self, data: dict[str, Any], row: Row) -> Row:
+        """The row as this event's data has it."""
+        tracker, told = self.tracker, Row(row.key, dict(row.values), dict(row.raw))
+        for name in data.keys() & row.values.keys():
+            field, value = tracker.fields[name], data[name]
+            if codec.canonical_json(value) == codec.canonical_json(tracker.published(row, name)):
+                continue
+            told.values[name] = value
+            with suppress(ValidationError, TypeError, ValueError):
+                if column := tracker.converted.get(name):
+                    told.raw[name] = column.raw_of(value, row.raw[name])
+                    told.values[name] = column.python(told.raw[name], connections[self.alias])
+                elif not field.many_to_many:
+                    told.values[name] = source_of(field).to_python(value)
+        return told
 
     def _judge(
         self, pks: Sequence[Any], *, lock: bool
-    ) -> Iterator[tuple[Any, str, str, Row | None, Row]]:
-        """Each row's key and verdict, with what its events say of it and what it is."""
+    ) -> Iterator[tuple[Any, str, Row | None, Row]]:
+        """Each row's primary key and verdict, with what its events say of it and what it is."""
         rows = self.tracker.read(self.alias, "pk", pks, lock=lock)
-        forms = {pk: self._published_form(pk, row) for pk, row in rows.items()}
-        events = self._last_events({name for name, _ in forms.values()})
-        for pk, (name, data) in forms.items():
-            last = events.get(name)
+        names = {pk: self._name(row.key, self.tracker.data_of(row)) for pk, row in rows.items()}
+        events = self._last_events(set(names.values()))
+        ids_rise = isinstance(self.tracker.model._meta.pk, AutoField)
+        for pk, row in rows.items():
+            last = events.get(names[pk])
             if last is None or last.is_deleted:
-                is_new = last is not None or self._events_are_owed
-                yield pk, name.key, "inserted" if is_new else "without_event", None, rows[pk]
-                continue
-            self._events_are_owed |= last.was_created_lately and isinstance(
-                self.tracker.model._meta.pk, AutoField
-            )
-            old = {
-                n: v
-                for n, v in last.data.items()
-                if n in data and codec.canonical_json(v) != codec.canonical_json(data[n])
-            }
-            yield pk, name.key, "changed" if old else "same", self._as_row(old, rows[pk]), rows[pk]
+                is_new = last is not None or (self._events_are_owed and not self._was_erased(row))
+                yield pk, "inserted" if is_new else "without_event", None, row
+            else:
+                self._events_are_owed |= last.was_created_lately and ids_rise
+                told = self._as_told(last.data, row)
+                yield pk, "changed" if self.tracker.changed(told, row) else "same", told, row
+
+    def _was_erased(self, row: Row) -> bool:
+        states = self.outbox.filter(key_hash=hash64(row.key)).values_list("state", flat=True)
+        return OutboxEvent.State.ERASED in states
 
     def compare_rows(self, progress: Callable[[int], object]) -> None:
-        rest = pks = (
-            all_rows(self.tracker.model, self.alias).order_by("pk").values_list("pk", flat=True)
+        rest = pks = in_key_order(all_rows(self.tracker.model, self.alias)).values_list(
+            "pk", flat=True
         )
         while page := list(rest[:CHUNK]):
             doubtful = []
-            for pk, key, verdict, _, _ in self._judge(page, lock=False):
+            for pk, verdict, _, row in self._judge(page, lock=False):
                 if verdict in DIFFERENCES:
                     doubtful.append(pk)
                 else:
-                    self.result.note(verdict, key)
+                    self.result.note(verdict, row.key)
             if doubtful:
                 self._confirm(doubtful)
             progress(len(page))
@@ -140,19 +144,17 @@ class _Comparison:
         """Under the rows' locks, no write can come between a row and its events."""
         with transaction.atomic(using=self.alias):
             take_write_lock(connections[self.alias])
-            for pk, key, verdict, before, after in list(self._judge(pks, lock=True)):
-                self.result.note(verdict, key)
+            for _, verdict, before, after in list(self._judge(pks, lock=True)):
+                self.result.note(verdict, after.key)
                 if self.repairs and verdict in DIFFERENCES:
                     write.insert(
-                        self.alias, self.tracker.stream, self.tracker.messages(pk, before, after)
+                        self.alias, self.tracker.stream, self.tracker.messages(before, after)
                     )
 
     def _without_rows(self, events: dict[_Name, int], column: str) -> dict[_Name, _Last]:
         values = {name: name.unique if self.unique_field else name.key for name in events}
         rows = all_rows(self.tracker.model, self.alias).filter(**{f"{column}__in": values.values()})
-        present = {
-            self.tracker.key_of(value, value) for value in rows.values_list(column, flat=True)
-        }
+        present = {key_text(value) for value in rows.values_list(column, flat=True)}
         # Read after the rows, so that a deletion which has just committed has its event.
         last = self._last_events({name for name, value in values.items() if value not in present})
         return {
@@ -161,10 +163,11 @@ class _Comparison:
 
     def find_deleted(self) -> None:
         tracker, column = self.tracker, self.unique_field or self.tracker.key_name
-        identifying = tracker.fields.get(column, tracker.key_field)
+        identifying = tracker.fields.get(column, tracker.key.field)
         # Otherwise a deleted row looks like one whose key has changed, or is its primary key.
         is_pk = identifying is tracker.model._meta.pk and identifying.concrete
-        if not is_pk and (column not in tracker.fields or identifying.null):
+        is_followed = is_pk or (column in tracker.fields and not identifying.null)
+        if not is_followed or column in tracker.no_previous or is_converted(identifying):
             return
         gone, renamed = dict[_Name, _Last](), set[str]()
         for window in paging.windows(self.outbox.all(), "id"):
@@ -181,9 +184,7 @@ class _Comparison:
             if (name.unique or name.key) not in renamed:
                 self.result.note("deleted", name.key)
                 if self.repairs:
-                    message = write.new_message(
-                        tracker.type_of("deleted"), last.data, key=name.key, generate_from_key=True
-                    )
+                    message = row_message(tracker.type_of("deleted"), name.key, last.data)
                     write.insert(self.alias, tracker.stream, [message])
 
 
@@ -193,7 +194,7 @@ def audit_model(
     unique = [
         n for n, f in tracker.fields.items() if f.unique and not f.null and not f.many_to_many
     ]
-    key_is_unique = tracker.key_name == "pk" or tracker.key_field.unique
+    key_is_unique = tracker.key.is_unique
     if not key_is_unique and not unique:
         return ModelAudit(tracker, problem="Its rows share keys, and it tracks no unique field.")
     comparison = _Comparison(tracker, None if key_is_unique else unique[0], repairs)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from streams_app.broker.connection import LONGEST_BLOCK, Broker
 from streams_app.conf import get_settings
-from streams_app.core.codec import FIELDS, Message, shared_values
+from streams_app.core.codec import FIELDS, OPTIONAL_FIELDS, Message, shared_values
 from streams_app.core.entries import Entry, id_order, to_entry_id, to_position
 from streams_app.core.hashing import UNPARTITIONED
 from streams_app.core.notes import Note
@@ -118,7 +118,11 @@ class StreamKey:
         for message, origin in messages:
             values += message.own_values(origin)
         # As one argument, because redis-py spends longer on each than Redis does.
-        arguments = (*id_order(to_entry_id(after)), json.dumps(layout), json.dumps(values))
+        arguments = (
+            *id_order(to_entry_id(after)),
+            json.dumps([layout, OPTIONAL_FIELDS]),
+            json.dumps(values),
+        )
         first = self.run("append", *arguments, *_anchor_arguments(anchors))
         return None if first is None else to_position(first.decode())
 

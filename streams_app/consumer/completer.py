@@ -130,6 +130,6 @@ def _store_and_announce(delivery: Delivery, failure: Failure, columns: dict[str,
     group, named = delivery.group, key_queue.describing_columns(delivery)
     data = {"stream": group.stream.name, "group": group.name, "entry_id": delivery.entry.id}
     data |= {name: named[name] for name in ("event_id", "type", "key", "business_id")}
-    key = delivery.message.key if delivery.message else None
+    key = named["key"] if named["key"].strip() else None
     message = write.new_message(ANNOUNCEMENT, data | {"reason": failure.summary}, key=key)
     write.insert(group.options.using, registry.options_of(f"{group.stream.name}:dlq"), [message])

@@ -15,10 +15,11 @@ from streams_app.core.entries import Entry, to_entry_id
 from streams_app.db import identity
 from streams_app.db.aliases import outbox_aliases
 from streams_app.db.errors import DATABASE_ERRORS
-from streams_app.db.outbox import select_event_ids
+from streams_app.db.outbox import select_states
 from streams_app.models import Lane, OutboxEvent
 
 T = TypeVar("T")
+_ERASED = OutboxEvent.State.ERASED.value
 _LOOK_AGAIN_AFTER = 60.0
 
 
@@ -83,21 +84,25 @@ class Outboxes:
                 self._writers.add(alias)
                 yield alias, cursor
 
-    def without_rows(self, deliveries: Sequence[Delivery]) -> set[Delivery]:
-        """Those that one of these outboxes has sent, and now knows nothing of."""
+    def look_up(self, deliveries: Sequence[Delivery]) -> tuple[set[Delivery], set[Delivery]]:
+        """Of those that these outboxes sent: which have lost their rows, and which are erased."""
         by_token: dict[str, dict[Delivery, int]] = defaultdict(dict)
         for delivery in deliveries:
             if origin := delivery.origin:
                 by_token[origin[0]][delivery] = origin[1]
-        gone: set[Delivery] = set()
+        gone, erased = set[Delivery](), set[Delivery]()
         for token, rows in by_token.items():
             aliases = self.aliases_of(token)
             # A database that has gone back gives the same row IDs to other events.
-            known = set().union(*(select_event_ids(alias, rows.values()) for alias in aliases))
+            known: dict[str, int] = {}
+            for alias in aliases:
+                known |= select_states(alias, rows.values())
+            if _ERASED in known.values():
+                erased.update(d for d in rows if d.message and known.get(d.message.id) == _ERASED)
             missing = [d for d in rows if aliases and d.message and d.message.id not in known]
             for partition in {delivery.entry.partition for delivery in missing}:
                 cursors = [self.cursor(alias, partition) for alias in aliases]
                 pruned = max((cursor and cursor.pruned_through) or 0 for cursor in cursors)
                 here = [delivery for delivery in missing if delivery.entry.partition == partition]
                 gone.update(d for d in here if d.position > pruned)
-        return gone
+        return gone, erased

@@ -35,6 +35,8 @@ class Subscription:
 
     def wants(self, delivery: Delivery) -> bool:
         message = delivery.message
+        if message and message.for_group not in ("", delivery.group.stored_name):
+            return False
         if message is None or (delivery.handler and self.start is None):
             return True
         if self.start is not None and self.start.is_after(delivery):
@@ -54,6 +56,7 @@ class StoredState:
     """Those known to be duplicates. The executor finds any others."""
     without_rows: Collection[Delivery] = ()
     """Those whose outbox has lost them."""
+    erased: Collection[Delivery] = ()
     busy_keys: Collection[bytes] = ()
     defers_all: bool = False
 
@@ -78,7 +81,7 @@ def plan(deliveries: Sequence[Delivery], state: StoredState) -> Plan:
     """`deliveries` are in stream order, and none has an earlier entry pending for its key."""
     skipped, stored, applied, orphans, rest = Run(), Run(), Run(), Run(), Run()
     for delivery in deliveries:
-        if not state.subscription.wants(delivery):
+        if not state.subscription.wants(delivery) or delivery in state.erased:
             skipped.append(delivery)
         elif state.identities and delivery.identity in state.identities:
             stored.append(delivery)

@@ -43,12 +43,14 @@ class Planner:
         dedup.prepare(wanted)
         identities, occupied = self._stored(wanted)
         doubtful = [d for d in wanted if defer_all or _is_worth_a_look(d, occupied)]
+        without_rows, erased = self.outboxes.look_up(wanted)
         state = StoredState(
             subscription=subscription,
             identities=identities,
             occupied_queues=occupied,
             applied=set(dedup.duplicates(doubtful)),
-            without_rows=self.outboxes.without_rows(wanted),
+            without_rows=without_rows,
+            erased=erased,
             busy_keys=busy_keys,
             defers_all=defer_all,
         )

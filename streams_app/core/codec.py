@@ -25,10 +25,11 @@ MAX_ID = 255
 MAX_DEPTH = 100
 FIELDS = (
     *("specversion", "id", "source", "type", "subject", "time", "businessid", "data"),
-    *("outbox", "previous", "traceparent"),
+    *("outbox", "previous", "traceparent", "forgroup"),
 )
-"""Of our own entries, in order. The last two are left out when they are empty."""
-_USUAL_NAMES = list(FIELDS[:-2])
+"""Of our own entries, in order. The last few are left out when they are empty."""
+OPTIONAL_FIELDS = 3
+_USUAL_NAMES = list(FIELDS[:-OPTIONAL_FIELDS])
 _ORIGIN_AT = FIELDS.index("outbox") * 2
 _PLAIN_IDS = re.compile("\0".join([f"[!-~]{{1,{MAX_ID}}}"] * 4))
 LONGEST_ORDER_KEY = MAX_ID * 4  # In bytes. Only an undecodable entry has a longer one.
@@ -46,6 +47,7 @@ class Message(NamedTuple):
     data: str
     previous: str = ""
     traceparent: str = ""
+    for_group: str = ""
 
     @property
     def business_id_is_generated(self) -> bool:
@@ -69,8 +71,8 @@ class Message(NamedTuple):
 
     def own_values(self, origin: str) -> tuple[str, ...]:
         """One for each of the `FIELDS` that `shared_values` does not have."""
-        id_, type_, key, business_id, time, data, previous, traceparent = self
-        return (id_, type_, key, wire_time(time), business_id, data, origin, previous, traceparent)
+        id_, type_, key, business_id, time, data = self[:6]
+        return (id_, type_, key, wire_time(time), business_id, data, origin, *self[6:])
 
     def to_fields(self, source: str, origin: str = "") -> Fields:
         shared, own = shared_values(source), iter(self.own_values(origin))
@@ -273,6 +275,7 @@ def _from_cloudevent(named: dict[str, str], entry: Entry) -> Message:
         named.get("data", "{}"),
         named.get("previous", ""),
         named.get("traceparent", ""),
+        named.get("forgroup", ""),
     )
 
 

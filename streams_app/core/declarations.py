@@ -84,6 +84,7 @@ class StreamOptions:
     type_field: str | None = None
     business_id_field: str | None = None
     key_field: str | None = None
+    max_age: float | None = None
 
     @cached_property
     def reads_flat_entries(self) -> bool:
@@ -183,7 +184,10 @@ class Registry:
         )
 
     def options_of(self, stream: str) -> StreamOptions:
-        return self.streams.get(stream) or StreamOptions(name=stream)
+        """Announcements of dead letters quote errors, so they age as their own stream does."""
+        parent = self.streams.get(stream.removesuffix(":dlq"))
+        max_age = parent.max_age if parent else None
+        return self.streams.get(stream) or StreamOptions(name=stream, max_age=max_age)
 
     def declare_group(self, stream: StreamOptions, name: str) -> Group:
         require_name(name, "group")

@@ -67,10 +67,12 @@ def known_groups(stream: str) -> set[str]:
 def record_stream(stream: StreamOptions, partitions: int) -> None:
     record = stream_records().filter(name=stream.name)
     with guarded_transaction(home_alias()):
-        new = StreamRecord(name=stream.name, keep=stream.keep)
+        new = StreamRecord(name=stream.name, keep=stream.keep, max_age=stream.max_age)
         stream_records().bulk_create([new], ignore_conflicts=True)
         if stream.name in registry.streams:
-            record.update(keep=stream.keep)
+            record.update(keep=stream.keep, max_age=stream.max_age)
+            if (announcements := f"{stream.name}:dlq") not in registry.streams:
+                stream_records().filter(name=announcements).update(max_age=stream.max_age)
         if partitions == 1:
             record.update(was_unpartitioned=True)
         else:

@@ -3,6 +3,8 @@
 They change through raw SQL and `update()`, and are read against the clock. No cache follows that.
 """
 
+from typing import Any
+
 from django.apps import AppConfig, apps
 from django.conf import settings
 
@@ -16,3 +18,8 @@ def opt_out(app: AppConfig) -> None:
         from cacheops.conf import prepare_profiles
 
         prepare_profiles()[f"{app.label}.*"] = None
+
+
+def uncached(rows: Any) -> Any:
+    """For the reads of a tracked table. Django-cachalot follows the transaction's writes itself."""
+    return rows.nocache() if hasattr(rows, "nocache") else rows

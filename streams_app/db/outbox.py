@@ -55,6 +55,8 @@ def _ready_query(dialect: Dialect, limit: int) -> str:
     message = [
         f"CASE WHEN {size} <= {LARGE_PAYLOAD} THEN {name} END AS {name}"
         if name in ("data", "previous")
+        else f"COALESCE({name}, '') AS {name}"
+        if name == "for_group"
         else dialect.columns(name)
         for name in _MESSAGE_COLUMNS
     ]
@@ -107,9 +109,10 @@ def first_unsent_after(alias: str, row_id: int) -> dict[str, int]:
     return dict(fetch_hot(connections[alias], f"{sql} AND state + 0 = {State.UNSENT:d} GROUP BY 1"))
 
 
-def select_event_ids(alias: str, ids: Iterable[int]) -> set[str]:
-    sql = f"SELECT event_id FROM {OUTBOX} WHERE id IN ({numbers(ids)})"
-    return {event_id for (event_id,) in fetch_hot(connections[alias], sql)}
+def select_states(alias: str, ids: Iterable[int]) -> dict[str, int]:
+    """By event ID."""
+    sql = f"SELECT event_id, state FROM {OUTBOX} WHERE id IN ({numbers(ids)})"
+    return dict(fetch_hot(connections[alias], sql))
 
 
 def still_scheduled(alias: str, ids: Sequence[int]) -> set[int]:
@@ -136,6 +139,7 @@ def mark_sent(alias: str, ids: Sequence[int], partition: int, first: int, token:
         f"UPDATE {OUTBOX} SET state = {State.SENT:d}, "
         f"{dialect.columns('partition')} = {partition:d}, position = {position}, "
         f"first_position = COALESCE(first_position, {position}) "
-        f"{rows} AND {_holds_lease(connection, lock=True)}"
+        # A row that was erased meanwhile stays so. `+ 0` keeps this on the primary key.
+        f"{rows} AND state + 0 < {State.SENT:d} AND {_holds_lease(connection, lock=True)}"
     )
     return execute_hot(connection, sql, [token]) > 0

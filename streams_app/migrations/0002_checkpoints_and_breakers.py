@@ -27,6 +27,18 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Backfill",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("identity", models.BigIntegerField(unique=True)),
+                ("after", models.TextField(blank=True)),
+                ("published", models.BigIntegerField(default=0)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
             name="DatabaseToken",
             fields=[
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),
@@ -129,6 +141,32 @@ class Migration(migrations.Migration):
             model_name="lease",
             name="sent_through",
             field=models.BigIntegerField(null=True),
+        ),
+        migrations.AddField(
+            model_name="outboxevent",
+            name="for_group",
+            field=models.CharField(max_length=100, null=True),
+        ),
+        migrations.AddField(
+            model_name="streamrecord",
+            name="max_age",
+            field=models.FloatField(null=True),
+        ),
+        migrations.AlterField(
+            model_name="outboxevent",
+            name="state",
+            field=models.SmallIntegerField(
+                choices=[
+                    (1, "to be resent"),
+                    (2, "unsent"),
+                    (3, "scheduled"),
+                    (4, "sent"),
+                    (5, "cancelled"),
+                    (6, "erased"),
+                ],
+                default=2,
+                verbose_name="state",
+            ),
         ),
         migrations.CreateModel(
             name="Checkpoint",

@@ -8,12 +8,13 @@ from streams_app.models.control import (
     Tally,
 )
 from streams_app.models.inbox import DeadLetter, FailedEvent, ProcessedEvent
-from streams_app.models.outbox import Lane, OutboxEvent, ScheduledEvent
+from streams_app.models.outbox import Backfill, Lane, OutboxEvent, ScheduledEvent
 from streams_app.models.pages import Overview, PendingEntry, Timeline
 from streams_app.models.progress import AuditRecord, Checkpoint
 
 __all__ = [
     "AuditRecord",
+    "Backfill",
     "Checkpoint",
     "DatabaseToken",
     "DeadLetter",

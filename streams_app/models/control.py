@@ -25,6 +25,7 @@ class StreamRecord(models.Model):
     id = models.BigAutoField(primary_key=True)
     name = models.CharField(max_length=120, unique=True)
     keep = models.BigIntegerField()
+    max_age = models.FloatField(null=True)
     # Every key the stream has ever had. Workers serve them all, whatever their own code declares.
     was_unpartitioned = models.BooleanField(default=False)
     most_partitions = models.SmallIntegerField(default=0)

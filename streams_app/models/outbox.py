@@ -20,6 +20,7 @@ class OutboxEvent(models.Model):
         SCHEDULED = 3, _("scheduled")
         SENT = 4, _("sent")
         CANCELLED = 5, _("cancelled")
+        ERASED = 6, _("erased")
 
     id = models.BigAutoField(primary_key=True)
     event_id = models.CharField(_("event ID"), max_length=36)
@@ -32,6 +33,8 @@ class OutboxEvent(models.Model):
     data = models.TextField(_("data"))
     previous = models.TextField(_("previous values"), blank=True)
     traceparent = models.CharField(max_length=255, blank=True)
+    # The stored name of the only group that gets it. NULL so that adding it rewrote no table.
+    for_group = models.CharField(max_length=100, null=True)  # noqa: DJ001
     key_hash = models.BigIntegerField()
     business_hash = models.BigIntegerField()
     # What the producer declared, for a relay that does not know the stream.
@@ -83,6 +86,7 @@ class OutboxEvent(models.Model):
             self.data,
             self.previous,
             self.traceparent,
+            self.for_group or "",
         )
 
 
@@ -134,3 +138,19 @@ class Lane(models.Model):
     def alias(self) -> str:
         assert self._state.db is not None
         return self._state.db
+
+
+class Backfill(models.Model):
+    """The cursor of a backfill that has not finished."""
+
+    id = models.BigAutoField(primary_key=True)
+    identity = models.BigIntegerField(unique=True)
+    # The last primary key that was published, as JSON.
+    after = models.TextField(blank=True)
+    published = models.BigIntegerField(default=0)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"after {self.after}"

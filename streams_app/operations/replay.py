@@ -8,6 +8,7 @@ from streams_app.broker import Broker
 from streams_app.consumer import dedup, key_queue
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outboxes import delivery_of
+from streams_app.consumer.plan import Subscription
 from streams_app.consumer.restore import load_rows
 from streams_app.core.declarations import Group
 from streams_app.db import paging
@@ -70,7 +71,11 @@ def replay_range(
     )
     counts = ReplayCounts()
     for deliveries in _range(broker, group, since, until):
-        wanted = [delivery for delivery in deliveries if delivery.handler is not None]
+        wanted = [
+            delivery
+            for delivery in deliveries
+            if delivery.handler and Subscription().wants(delivery)
+        ]
         counts.not_subscribed += len(deliveries) - len(wanted)
         if not wanted:
             continue

@@ -10,6 +10,7 @@ from streams_app.broker import Anchor, Broker, KeyState, StreamKey
 from streams_app.conf import get_settings
 from streams_app.core import clock
 from streams_app.core.codec import origin_text
+from streams_app.core.declarations import registry
 from streams_app.core.entries import position_at, to_position
 from streams_app.db import paging
 from streams_app.db.leases import HeldLease
@@ -144,7 +145,8 @@ class PartitionCursor:
         acknowledged = state.acknowledged_by_all(known_groups)
         if acknowledged is None:
             # Nobody reads this stream, so its entries are owed only for the retention time.
-            expired = position_at(clock.ago(get_settings().keep_outbox))
+            ages = (get_settings().keep_outbox, registry.options_of(self.row.stream).max_age)
+            expired = position_at(clock.ago(min(age for age in ages if age is not None)))
             acknowledged = self.last.position if redis_is_full else expired
         through = min(acknowledged, self.last.position)
         if through < self.oldest.position:

@@ -42,7 +42,7 @@ def next_batch(alias: str, stream: str, token: str | None = None) -> tuple[list[
         rows = [row for row in rows if row[0] == State.UNSENT or row[2] in allowed]
     rows = _with_large_payloads(alias, rows)
     make = Message._make
-    batch = [ReadyRow(row[2], row[1] if lost else 0, row[3], make(row[4:12])) for row in rows]
+    batch = [ReadyRow(row[2], row[1] if lost else 0, row[3], make(row[4:13])) for row in rows]
     return batch, bool(batch) and (len(selected) > len(batch) or len(batch) == BATCH)
 
 
@@ -51,7 +51,7 @@ def _with_large_payloads(alias: str, rows: list[Any]) -> list[Any]:
     large = [index for index, row in enumerate(rows) if row[9] is None]
     if not large:
         return rows
-    sizes = list(accumulate(rows[index][12] for index in large))
+    sizes = list(accumulate(rows[index][13] for index in large))
     fitting = min(bisect_right(sizes, LARGE_BYTES_PER_BATCH), 500)
     if fitting < len(large):
         rows, large = rows[: large[fitting]], large[:fitting]

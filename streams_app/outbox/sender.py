@@ -139,11 +139,12 @@ class StreamSender:
 
     def _recover(self, cursors: list[PartitionCursor]) -> Iterator[int]:
         for cursor in cursors:
-            count = 0
+            count, was_settled = 0, cursor.oldest is None
             for marked in cursor.mark_lost():
                 count += marked
                 yield count
-            self._report_loss(cursor, count)
+            if count or was_settled:  # Otherwise the entry was erased, with its row.
+                self._report_loss(cursor, count)
 
     def _report_loss(self, cursor: PartitionCursor, count: int) -> None:
         now = time.monotonic()

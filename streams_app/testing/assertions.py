@@ -26,7 +26,7 @@ def published(type: str = "*", *, stream: Stream | str | None = None) -> list[Ev
         row
         for alias in usable_aliases()
         for row in OutboxEvent.objects.using(alias)
-        .exclude(state=OutboxEvent.State.CANCELLED)
+        .filter(state__lte=OutboxEvent.State.SENT)
         .order_by("id")
         if name in (None, row.stream) and matches(row.type, [type])
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from itertools import product
 from typing import Any
 
 from django.db import OperationalError, connections, transaction
@@ -11,7 +12,8 @@ from django.db.models import Model
 from streams_app.db.transactions import take_write_lock, transaction_is_doomed
 from streams_app.outbox import write
 from streams_app.tracking.links import Link, links_for
-from streams_app.tracking.tracker import Row, Tracker, chunks
+from streams_app.tracking.rows import chunks
+from streams_app.tracking.tracker import Row, Tracker
 
 _muted: ContextVar[tuple[type[Model], ...]] = ContextVar("streams_app_muted", default=())
 _open: ContextVar[tuple["Capture", ...]] = ContextVar("streams_app_captures", default=())
@@ -37,12 +39,14 @@ class _Muting:
         self._undo.close()
 
 
-def active_links(model: type[Model], written: Any = None) -> list[Link]:
-    silent = _muted.get()
+def active_links(model: type[Model], written: Any = None, *, bulk: bool = False) -> list[Link]:
+    """`bulk=False` on a tracker does not cover its many-to-many fields, which Django writes so."""
     return [
         link
         for link in links_for(model)
-        if not issubclass(link.tracker.model, silent) and link.affected_by(written)
+        if not issubclass(link.tracker.model, _muted.get())
+        and link.affected_by(written)
+        and (link.tracker.bulk or link.through or not bulk)
     ]
 
 
@@ -64,6 +68,11 @@ class Capture:
         ]
         watched.update(dict.fromkeys(fresh))
         return fresh
+
+    def forget(self, values: Iterable[Any]) -> None:
+        """Undo `expect`, for rows that turned out to exist already."""
+        for value, watched in product(values, self._watched.values()):
+            watched.pop(value, None)
 
     def watch(self, link: Link, values: Iterable[Any], *, deleting: bool = False) -> None:
         """Lock these rows and remember them. The lock also fixes the order of their events."""
@@ -104,7 +113,7 @@ class Capture:
         for tracker, after in current.items():
             before = self._before[tracker]
             for pks in chunks(list(before | after)):
-                changes = [tracker.messages(pk, before.get(pk), after.get(pk)) for pk in pks]
+                changes = [tracker.messages(before.get(pk), after.get(pk)) for pk in pks]
                 write.insert(self.alias, tracker.stream, [m for change in changes for m in change])
         self._before = current
 

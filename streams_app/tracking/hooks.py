@@ -4,20 +4,17 @@ Signals alone will not do: `post_save` comes after the commit of a plain save, a
 and a reverse `add` send none.
 """
 
-from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
-from django.core.serializers.base import DeserializedObject
 from django.db import router
 from django.db.models import Model
-from django.db.models.deletion import Collector
 
-from streams_app.tracking.capture import active_links, capturing, muted
+from streams_app.tracking import queryset, quiet
+from streams_app.tracking.capture import active_links, capturing
 from streams_app.tracking.links import add_tracker, links_for, tables_of
-from streams_app.tracking.queryset import TrackedQuerySet
 from streams_app.tracking.tracker import Tracker
 
 declared: list[Tracker] = []
@@ -40,8 +37,8 @@ def install_early_trackers() -> None:
 
 
 def _install(tracker: Tracker) -> None:
-    _hook_deletes()
-    _mute_fixtures()
+    queryset.install()
+    quiet.install()
     if tracker.problem():
         _refuse_saves(tracker)
         return
@@ -49,12 +46,7 @@ def _install(tracker: Tracker) -> None:
     throughs = [field.remote_field.through for field in tracker.many_to_many.values()]
     for model in [*tables_of(tracker.model), *throughs]:
         _hook_saves(model)
-    for through in throughs:
-        if through._meta.auto_created:
-            through._meta.local_managers = []
-            through.add_to_class("objects", TrackedQuerySet.as_manager())
-            through._meta._expire_cache()
-    for model in apps.get_models():
+    for model in () if tracker.bulk else apps.get_models():  # Otherwise it is a bulk update.
         for descriptor in list(vars(model).values()):
             if _adds_rows_of(descriptor, tracker):
                 _hook_reverse_add(descriptor)
@@ -147,54 +139,3 @@ def _hook_reverse_add(descriptor: Any) -> None:
             original(self, *objs, bulk=bulk)
 
     manager_class.add = add
-
-
-@cache
-def _hook_deletes() -> None:
-    can_fast_delete: Callable[..., bool] = Collector.can_fast_delete
-    delete = Collector.delete
-
-    @wraps(can_fast_delete)
-    def can_skip_collecting(self: Collector, objs: Any, from_field: Any = None) -> bool:
-        model = objs._meta.model if hasattr(objs, "_meta") else getattr(objs, "model", None)
-        return not (model and active_links(model)) and can_fast_delete(self, objs, from_field)
-
-    @wraps(delete)
-    def delete_and_publish(self: Any) -> Any:
-        touched = [
-            (link, model, objs, not link.through)
-            for model, objs in self.data.items()
-            for link in active_links(model)
-        ]
-        for (field, _), batches in self.field_updates.items():
-            for objs in batches:
-                model = getattr(objs, "model", field.model)
-                touched += [
-                    (link, model, objs, False) for link in active_links(model, [field.name])
-                ]
-        if not touched:
-            return delete(self)
-        with capturing(self.using) as capture:
-            for link, model, objs, deleting in sorted(touched, key=lambda item: not item[3]):
-                # Evaluating a queryset also makes Django update just the rows that it found.
-                capture.watch_stored(link, model, [row.pk for row in objs], deleting=deleting)
-            return delete(self)
-
-    Collector.can_fast_delete = can_skip_collecting  # type: ignore[method-assign]
-    Collector.delete = delete_and_publish  # type: ignore[method-assign]
-
-
-@cache
-def _mute_fixtures() -> None:
-    """`raw=True` marks a fixture's rows, but not the many-to-many members that follow them."""
-
-    def silenced(method: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(method)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with muted():
-                return method(*args, **kwargs)
-
-        return wrapper
-
-    for name in ("save", "save_deferred_fields"):
-        setattr(DeserializedObject, name, silenced(getattr(DeserializedObject, name)))

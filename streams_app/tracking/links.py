@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from django.db.models import Model
 
-from streams_app.tracking.tracker import Tracker, all_rows, chunks
+from streams_app.tracking.rows import all_rows, chunks
+from streams_app.tracking.tracker import Tracker
 
 trackers: list[Tracker] = []
 

@@ -1,61 +1,32 @@
 """Turn a tracked model's rows, before and after a write, into events."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from django.core.exceptions import FieldDoesNotExist, ImproperlyConfigured, ValidationError
+from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.db import connections
-from django.db.models import ManyToManyField, Model, QuerySet
+from django.db.models import F, Model
 
-from streams_app.core import codec
 from streams_app.core.codec import Message
 from streams_app.core.declarations import StreamOptions
 from streams_app.core.text import suggest
 from streams_app.errors import InvalidEvent
-from streams_app.outbox.write import new_message
+from streams_app.tracking.fitting import row_message
+from streams_app.tracking.keys import Key, stored_field
+from streams_app.tracking.rows import all_rows, chunks, in_key_order, locked
+from streams_app.tracking.values import Converted, differs, is_converted, plain
 
 Condition = Mapping[str, Any] | Callable[[dict[str, Any]], object]
-CHUNK = 500
 
 
 class Row(NamedTuple):
-    key: Any
+    key: str
     values: dict[str, Any]
-
-
-def chunks(values: Sequence[Any], size: int = CHUNK) -> Iterator[Sequence[Any]]:
-    return (values[start : start + size] for start in range(0, len(values), size))
-
-
-def all_rows(model: type[Model], alias: str) -> QuerySet[Any]:
-    """Past every manager: even the base manager may hide rows or add joins."""
-    return QuerySet(model, using=alias).order_by()
-
-
-def _plain(field: Any, value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float | dict | list):
-        return value
-    if isinstance(value, bytes | memoryview):
-        return codec.plain_binary(value)
-    try:
-        return codec.plain_value(value)
-    except TypeError:
-        # A custom field's own type: publish what the field would store.
-        stored = field.get_prep_value(value)
-        return stored if isinstance(stored, str | int | float) else str(value)
-
-
-def _differs(old: Any, new: Any) -> bool:
-    """Stricter than `!=`, to which a JSON `true` equals 1."""
-    if type(old) is not type(new):
-        return True
-    if isinstance(old, dict):
-        return old.keys() != new.keys() or any(_differs(old[name], new[name]) for name in old)
-    if isinstance(old, list):
-        return len(old) != len(new) or any(map(_differs, old, new))
-    return bool(old != new)
+    """As Python has them."""
+    raw: dict[str, Any]
+    """What the columns hold, for the fields that convert it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,38 +37,36 @@ class Tracker:
     key_name: str
     transitions: Mapping[str, Condition]
     bulk: bool
+    name: str | None = None
+    no_previous: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"Stream({self.stream.name!r}).track({self.model._meta.label})"
 
-    def _field(self, name: str) -> Any:
-        meta = self.model._meta
-        if name == "pk":
-            return meta.pk
-        own: list[Any] = [*meta.concrete_fields, *meta.many_to_many]
-        try:
-            field = meta.get_field(name)
-        except FieldDoesNotExist:
-            hint = suggest(name, [field.name for field in own])
-            raise ImproperlyConfigured(f"{self} names an unknown field {name!r}.{hint}") from None
-        if not field.concrete and not isinstance(field, ManyToManyField):
-            raise ImproperlyConfigured(f"{self}: {name!r} is not stored by this model.")
-        return field
-
     @cached_property
     def fields(self) -> dict[str, Any]:
-        return {name: self._field(name) for name in self.field_names}
+        for name in self.no_previous:
+            self._require_tracked(name, "no_previous names")
+        return {name: stored_field(self, self.model, name) for name in self.field_names}
+
+    def _require_tracked(self, name: str, context: str) -> None:
+        if name not in self.field_names:
+            hint = suggest(name, self.field_names)
+            raise ImproperlyConfigured(f"{self}: {context} {name!r}, which is not in fields.{hint}")
 
     @cached_property
-    def key_field(self) -> Any:
-        field = self._field(self.key_name)
-        if field.many_to_many:
-            raise ImproperlyConfigured(f"{self}: the key cannot be a many-to-many field.")
-        return field
+    def key(self) -> Key:
+        return Key(self, self.model, self.key_name)
 
     @cached_property
     def many_to_many(self) -> dict[str, Any]:
         return {name: field for name, field in self.fields.items() if field.many_to_many}
+
+    @cached_property
+    def converted(self) -> dict[str, Converted]:
+        return {
+            name: Converted(field) for name, field in self.fields.items() if is_converted(field)
+        }
 
     @cached_property
     def conditions(self) -> dict[str, Callable[[dict[str, Any]], object]]:
@@ -109,11 +78,7 @@ class Tracker:
     def _equals(self, event_type: str, values: Mapping[str, Any]) -> Callable[[Any], bool]:
         expected = {}
         for name, value in values.items():
-            if name not in self.fields:
-                raise ImproperlyConfigured(
-                    f"{self}: transition {event_type!r} tests {name!r}, which is not in fields."
-                    + suggest(name, self.fields)
-                )
+            self._require_tracked(name, f"transition {event_type!r} tests")
             field = self.fields[name]
             try:
                 as_stored = getattr(field, "output_field", field).to_python
@@ -127,7 +92,7 @@ class Tracker:
 
     def problem(self) -> str | None:
         try:
-            _ = self.fields, self.key_field, self.conditions
+            _ = self.fields, self.key, self.conditions
         except ImproperlyConfigured as error:
             return str(error)
         return None
@@ -144,22 +109,36 @@ class Tracker:
         """Whether writing only these fields can change a tracked one."""
         return self._watched_names is None or not self._watched_names.isdisjoint(written)
 
+    # Reading
+
+    @cached_property
+    def _selection(self) -> tuple[list[Any], dict[str, int], int]:
+        """What to select, with the place in it of each field and of the key."""
+        wanted = {
+            name: self.converted[name].select(F(name)) if name in self.converted else name
+            for name in self.fields
+            if name not in self.many_to_many
+        }
+        columns = list(dict.fromkeys(["pk", key := self.key.select(), *wanted.values()]))
+        return (
+            columns,
+            {name: columns.index(one) for name, one in wanted.items()},
+            columns.index(key),
+        )
+
     def read(self, alias: str, lookup: str, values: Sequence[Any], *, lock: bool) -> dict[Any, Row]:
         """The rows as the database holds them, by primary key."""
-        names = [name for name in self.fields if name not in self.many_to_many]
-        columns = list(dict.fromkeys(["pk", self.key_name, *names]))
-        places = [(name, columns.index(name)) for name in names]
-        key_place = columns.index(self.key_name)
-        query = all_rows(self.model, alias).order_by("pk")
-        if lock:
-            no_key = connections[alias].features.has_select_for_no_key_update
-            query = query.select_for_update(no_key=no_key)
+        columns, places, key_place = self._selection
+        query, connection = in_key_order(all_rows(self.model, alias)), connections[alias]
+        query = locked(query) if lock else query
         rows: dict[Any, Row] = {}
         for chunk in chunks(values):
-            found = {
-                row[0]: Row(row[key_place], {name: row[place] for name, place in places})
-                for row in query.filter(**{f"{lookup}__in": chunk}).values_list(*columns)
-            }
+            found = {}
+            for row in query.filter(**{f"{lookup}__in": chunk}).values_list(*columns):
+                own = {name: row[place] for name, place in places.items()}
+                raw = {name: own[name] for name in self.converted}
+                own.update({n: self.converted[n].python(v, connection) for n, v in raw.items()})
+                found[row[0]] = Row(self.key.text(row[0], row[key_place], connection), own, raw)
             for name, field in self.many_to_many.items() if found else ():
                 self._read_members(alias, name, field, found)
             rows.update(found)
@@ -173,28 +152,36 @@ class Tracker:
         for pk, member in sorted(pairs):
             rows[pk].values[name].append(member)
 
+    # Events
+
     def type_of(self, change: str) -> str:
-        return f"{self.model._meta.model_name}.{change}"
+        return f"{self.name or self.model._meta.model_name}.{change}"
+
+    def published(self, row: Row, name: str) -> Any:
+        """What the column holds, so that nothing is published that the database would not show."""
+        if name in row.raw:
+            return self.converted[name].published(row.raw[name])
+        return plain(row.values[name])
 
     def data_of(self, row: Row) -> dict[str, Any]:
-        return {name: _plain(self.fields[name], value) for name, value in row.values.items()}
+        return {name: self.published(row, name) for name in row.values}
 
-    def key_of(self, pk: Any, value: Any) -> str:
-        key = pk if value is None or not str(value).strip() else value
-        if isinstance(key, tuple):
-            return ":".join(map(str, key))
-        return str(_plain(self.key_field, key))
+    def changed(self, before: Row, after: Row) -> list[str]:
+        return [
+            name
+            for name, value in after.values.items()
+            if (name not in after.raw or differs(before.raw[name], after.raw[name]))
+            and differs(before.values[name], value)
+        ]
 
-    def messages(self, pk: Any, before: Row | None, after: Row | None) -> list[Message]:
-        row = after or before
+    def messages(self, before: Row | None, after: Row | None) -> list[Message]:
+        row, previous = after or before, None
         if row is None:
             return []
-        previous = None
         if before and after:
-            changed = [n for n, value in after.values.items() if _differs(before.values[n], value)]
-            if not changed:
+            if not (changed := self.changed(before, after)):
                 return []
-            previous = {name: _plain(self.fields[name], before.values[name]) for name in changed}
+            previous = {n: self.published(before, n) for n in changed if n not in self.no_previous}
         change = "deleted" if after is None else "created" if before is None else "updated"
         types = [self.type_of(change)]
         if after:
@@ -203,11 +190,9 @@ class Tracker:
                 for event_type, holds in self.conditions.items()
                 if holds(after.values) and not (before and holds(before.values))
             ]
-        data, key = self.data_of(row), self.key_of(pk, row.key)
+        data = self.data_of(row)
+        written = changed if before and after else data if after else ()
         try:
-            return [
-                new_message(t, data, key=key, previous=previous, generate_from_key=True)
-                for t in types
-            ]
+            return [row_message(name, row.key, data, previous, written) for name in types]
         except InvalidEvent as error:
-            raise InvalidEvent(f"{self} cannot publish the row with pk={pk!r}: {error}") from None
+            raise InvalidEvent(f"{self} cannot publish the row {row.key!r}: {error}") from None

@@ -4,6 +4,7 @@ from django.db import models
 from django.db.models import F
 
 from streams_app import TrackedQuerySet
+from tests.probe.fields import Sealed, VectorField
 
 
 class Effect(models.Model):
@@ -71,13 +72,9 @@ class Record(models.Model):
     span = models.DurationField(null=True)
     blob = models.BinaryField(null=True)
 
-    objects = TrackedQuerySet.as_manager()
-
 
 class Place(models.Model):
     name = models.CharField(max_length=20)
-
-    objects = TrackedQuerySet.as_manager()
 
 
 class Shop(Place):
@@ -91,17 +88,13 @@ class Post(models.Model):
     tags = models.ManyToManyField(Tag, related_name="posts")
     editors = models.ManyToManyField(Owner, through="Editorship", related_name="edits")
 
-    objects = TrackedQuerySet.as_manager()
-
 
 class Editorship(models.Model):
     post = models.ForeignKey(Post, on_delete=models.CASCADE)
     owner = models.ForeignKey(Owner, on_delete=models.CASCADE)
 
-    objects = TrackedQuerySet.as_manager()
 
-
-class VisibleManager(models.Manager.from_queryset(TrackedQuerySet)):
+class VisibleManager(models.Manager):
     def get_queryset(self):
         return super().get_queryset().filter(gone=False).distinct()
 
@@ -110,7 +103,7 @@ class Page(models.Model):
     gone = models.BooleanField(default=False)
 
     objects = VisibleManager()
-    everything = TrackedQuerySet.as_manager()
+    everything = models.Manager()  # noqa: DJ012
 
     class Meta:
         base_manager_name = "objects"
@@ -122,4 +115,47 @@ class Seat(models.Model):
     number = models.IntegerField()
     taken = models.BooleanField(default=False)
 
-    objects = TrackedQuerySet.as_manager()
+
+class Twin(models.Model):
+    """Tests write to a tracked and an untracked model of this shape, and compare."""
+
+    id = models.IntegerField(primary_key=True)
+    code = models.CharField(max_length=8, unique=True, null=True)  # noqa: DJ001
+    n = models.IntegerField(default=0)
+    flag = models.BooleanField(default=False)
+    ratio = models.FloatField(null=True)
+    document = models.JSONField(null=True)
+    secret = Sealed(null=True)
+    vector = VectorField(null=True)
+    owner = models.ForeignKey(Owner, null=True, on_delete=models.SET_NULL, related_name="+")
+
+    class Meta:
+        abstract = True
+        constraints = (models.CheckConstraint(condition=models.Q(n__lt=90), name="%(class)s_n"),)
+
+
+class TrackedTwin(Twin):
+    pass
+
+
+class PlainTwin(Twin):
+    pass
+
+
+class Line(models.Model):
+    order = models.ForeignKey(Item, null=True, on_delete=models.CASCADE)
+    address = models.CharField(max_length=50)
+    quantity = models.IntegerField(default=1)
+
+
+if hasattr(models, "DB_CASCADE"):
+
+    class Trunk(models.Model):
+        pass
+
+    class Branch(models.Model):
+        trunk = models.ForeignKey(Trunk, on_delete=models.DB_CASCADE)
+
+    class Leaf(models.Model):
+        branch = models.ForeignKey(Branch, on_delete=models.DB_CASCADE)
+        shade = models.ForeignKey(Trunk, null=True, on_delete=models.DB_SET_NULL)

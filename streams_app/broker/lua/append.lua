@@ -1,11 +1,12 @@
 -- Append events under consecutive IDs, unless an entry that should be there is gone.
 -- ARGV: the ID to stay above (milliseconds, sequence), the layout, the events, then each anchor's
---   entry ID and event ID. The layout is JSON: {{field, the value that all share or false}...}.
---   The events are one JSON array of their other values. Only the last two may be empty.
+--   entry ID and event ID. The layout is JSON: {{{field, the value that all share or false}...},
+--   how many of the last may be empty}. The events are one JSON array of their other values.
 -- Returns the first new ID, or nil if an anchor is gone.
 if not holds_all(5, #ARGV) then return false end
 local values, command, slots = cjson.decode(ARGV[4]), {'XADD', key, ''}, {}
-for i, field in ipairs(cjson.decode(ARGV[3])) do
+local layout, optional = unpack(cjson.decode(ARGV[3]))
+for i, field in ipairs(layout) do
   command[2 * i + 2], command[2 * i + 3] = field[1], field[2]
   if not field[2] then slots[#slots + 1] = 2 * i + 3 end
 end
@@ -18,21 +19,18 @@ local function stay_above(other_ms, other_seq)
 end
 stay_above(ARGV[1], ARGV[2])
 
-local function without_empty_fields(full)
-  local kept = {unpack(full, 1, 3)}
-  for i = 4, #full, 2 do
-    if full[i + 1] ~= '' then kept[#kept + 1], kept[#kept + 2] = full[i], full[i + 1] end
-  end
-  return kept
-end
-
 local function add(before)
   command[3] = string.format('%.0f-%d', ms, seq)
-  for i = 1, #slots do command[slots[i]] = values[before + i] end
-  if command[#command] == '' and command[#command - 2] == '' then
-    return redis.pcall(unpack(command, 1, #command - 4))
+  local required = #slots - optional
+  for i = 1, required do command[slots[i]] = values[before + i] end
+  local last = slots[required]
+  for i = required + 1, #slots do
+    if values[before + i] ~= '' then
+      command[last + 1], command[last + 2] = layout[#layout - #slots + i][1], values[before + i]
+      last = last + 2
+    end
   end
-  return redis.pcall(unpack(without_empty_fields(command)))
+  return redis.pcall(unpack(command, 1, last))
 end
 
 local function add_first()

@@ -129,7 +129,7 @@ class Housekeeper:
         groups: set[str],
         cursors: list[Lane],
     ) -> bool:
-        trimmed = trim_stream.trim(key, state, record.keep, groups, cursors, self._memory)
+        trimmed = trim_stream.trim(key, state, record, groups, cursors, self._memory)
         if trimmed and self._memory:
             self.has_made_room = True
             text = f"Redis is short of memory, so {record.name} is trimmed below its `keep`."

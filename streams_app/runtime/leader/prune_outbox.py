@@ -20,5 +20,6 @@ def prune_sent(cursor: Lane, needed_after: int, deadline: float) -> bool:
 
 
 def prune_cancelled(alias: str, stream: str, deadline: float) -> bool:
-    rows = OutboxEvent.objects.using(alias).filter(state=OutboxEvent.State.CANCELLED, stream=stream)
+    withdrawn = (OutboxEvent.State.CANCELLED, OutboxEvent.State.ERASED)
+    rows = OutboxEvent.objects.using(alias).filter(state__in=withdrawn, stream=stream)
     return delete(rows.filter(position__lt=ago(get_settings().keep_outbox)), deadline)

@@ -7,7 +7,7 @@ from streams_app.broker import Broker, KeyState, StreamKey, server
 from streams_app.conf import get_settings
 from streams_app.core.clock import ago
 from streams_app.core.entries import position_at
-from streams_app.models import Lane
+from streams_app.models import Lane, StreamRecord
 from streams_app.outbox.cursor import anchors_of
 
 SHORT_ABOVE = 0.8
@@ -32,19 +32,19 @@ def memory_of(broker: Broker, *, writes_are_refused: bool) -> Memory:
 def trim(
     key: StreamKey,
     state: KeyState,
-    keep: int,
+    record: StreamRecord,
     groups: set[str],
     cursors: Sequence[Lane],
     memory: Memory,
 ) -> int:
     """Return how many went. `state` has each group where its database is."""
-    if memory:
-        keep = min(keep, state.length // 2)
-    if not state.length or (groups and state.length <= keep):
+    keep = min(record.keep, state.length // 2) if memory else record.keep
+    aged = 0 if record.max_age is None else position_at(ago(record.max_age))
+    if not state.length or (groups and state.length <= keep and aged < state.head):
         return 0
     through = state.acknowledged_by_all(groups)
     if through is None:
-        expired = position_at(ago(get_settings().keep_outbox))
+        expired = max(position_at(ago(get_settings().keep_outbox)), aged)
         # Only our own entries can be had again, from the outbox.
         gives_way = memory is Memory.FULL and cursors
         through, keep = max(expired, min(c.mark for c in cursors)) if gives_way else expired, 0
@@ -52,4 +52,5 @@ def trim(
         return 0
     # The relay would take a trimmed entry beyond its cursor for a loss.
     through = min([through, *(cursor.mark for cursor in cursors if anchors_of(cursor))])
-    return key.trim(through, keep, groups)
+    too_old = key.trim(min(through, aged), None, groups) if aged >= state.head else 0
+    return too_old + key.trim(through, keep, groups)

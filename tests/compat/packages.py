@@ -1,0 +1,148 @@
+"""Real packages, with their models tracked. `make test-all` installs them.
+
+Nothing is rolled back between tests, so that the ORM cache works as it does in production.
+"""
+
+from decimal import Decimal
+
+import pytest
+from django.apps import apps
+from django.core.checks import run_checks
+from django.core.management import call_command
+from django.db import connection
+from djmoney.money import Money
+from oscar.test import factories
+from simple_history.utils import bulk_create_with_history, bulk_update_with_history
+from wagtail.models import Page
+
+from streams_app import Stream
+from streams_app.audit.tracked_rows import DIFFERENCES, audit_model
+from streams_app.models import OutboxEvent
+from streams_app.testing import published
+from streams_app.tracking import hooks
+from tests.compat.models import CardPayment, Folder, Invoice, Patient, Payment, Sample, Ticket
+from tools.database_servers import PostgreSQL
+
+
+@pytest.fixture(scope="session")
+def database(django_db_blocker):
+    with PostgreSQL() as server, django_db_blocker.unblock():
+        connection.settings_dict.update(server.create("compat"))
+        call_command("migrate", run_syncdb=True, verbosity=0)
+        assert published() == []
+        yield
+
+
+@pytest.fixture(autouse=True)
+def rows_match_their_events(database):
+    OutboxEvent.objects.all().delete()
+    yield
+    for tracker in hooks.declared:
+        counts = audit_model(tracker, repairs=False, progress=id).counts
+        assert (str(tracker), [kind for kind in DIFFERENCES if counts[kind]]) == (str(tracker), [])
+
+
+def data(event_type, *names):
+    return [tuple(event.data[name] for name in names) for event in published(event_type)]
+
+
+def test_oscar_places_an_order_and_allocates_and_consumes_stock():
+    product = factories.create_product(num_in_stock=2, price=Decimal(10))
+    basket = factories.create_basket(empty=True)
+    basket.add_product(product, 2)
+    order = factories.create_order(basket=basket)
+    product.stockrecords.get().consume_allocation(2)
+    assert data("stockrecord.updated", "num_in_stock", "num_allocated") == [(2, 2), (0, 0)]
+    assert [e.key for e in published("order*.created")] == [str(order.number)] * 2
+    assert len(published("basket_line.created")) == 1
+
+
+def test_oscars_categories_are_a_treebeard_tree_with_a_through_model():
+    product = factories.create_product()
+    books = apps.get_model("catalogue.Category").add_root(name="Books")
+    novels = books.add_child(name="Novels")
+    product.categories.add(novels)
+    assert data("product.updated", "categories") == [([novels.pk],)]
+    assert data("category.updated", "name", "numchild") == [("Books", 1)]
+    novels.delete()
+    assert data("product.updated", "categories")[-1] == ([],)
+
+
+def test_wagtail_renames_a_slug():
+    news = Page.objects.get(slug="home").add_child(instance=Page(title="News", slug="news"))
+    news.add_child(instance=Page(title="Today", slug="today"))
+    news.slug = "press"
+    news.save()
+    assert data("page.updated", "url_path") == [("/home/press/",), ("/home/press/today/",)]
+
+
+def test_money_keeps_its_currency():
+    Invoice.objects.create(price=Money(10, "EUR"))
+    Invoice.objects.update(price=Money(11, "USD"))
+    assert Invoice.objects.get().price == Money(11, "USD")
+    assert data("invoice.updated", "price", "price_currency") == [("11.00", "USD")]
+
+
+def test_check_names_the_currency_column_and_asks_for_a_name(monkeypatch):
+    assert run_checks(tags=["streams"]) == []
+    monkeypatch.setattr(hooks, "track", hooks.declared.append)
+    stream, count = Stream("mistaken"), len(hooks.declared)
+    stream.track(Invoice, fields=["price"])
+    for label in ("order.Line", "basket.Line"):
+        stream.track(apps.get_model(label), fields=["quantity"])
+    hints = [message.hint for message in run_checks(tags=["streams"])]
+    del hooks.declared[count:]
+    assert "'price_currency'" in hints[0] and 'name="basket_line"' in hints[1]
+
+
+def test_encrypted_fields_stay_encrypted():
+    patient = Patient.objects.create(name="Ann Smith", age=31337, notes={"blood": "rare type"})
+    patient.save()
+    Patient.objects.update(name="Ann Jones")
+    assert [event.previous and list(event.previous) for event in published()] == [None, ["name"]]
+    assert not any(word in repr(published()) for word in ("Ann ", "31337", "rare type"))
+
+
+def test_simple_history_keeps_its_records():
+    (ticket,) = bulk_create_with_history([Ticket(status="new")], Ticket)
+    ticket.status = "open"
+    bulk_update_with_history([ticket], Ticket, ["status"])
+    ticket.delete()
+    assert data("ticket.*", "status") == [("new",), ("open",), ("open",)]
+    assert Ticket.history.count() == 3
+
+
+def test_a_polymorphic_child_counts_as_its_parent():
+    CardPayment.objects.create(amount=1, last_digits="4242")
+    Payment.objects.instance_of(CardPayment).update(amount=2)
+    CardPayment.objects.update(amount=3, last_digits="0000")
+    Payment.objects.get().delete()
+    assert data("payment.*", "amount") == [(1,), (2,), (3,), (3,)]
+
+
+def test_mptt_moves_a_folder():
+    first, second = (Folder.objects.create(name=name) for name in "ab")
+    child = Folder.objects.create(name="c", parent=first)
+    child.move_to(second)
+    assert data("folder.updated", "name", "parent") == [("c", second.pk)]
+
+
+def test_the_cache_neither_hides_a_change_nor_goes_stale():
+    Ticket.objects.create(status="a")
+    for status in "bc":
+        assert list(Ticket.objects.values_list("status", flat=True)) != [status]
+        Ticket.objects.update(status=status)
+        assert list(Ticket.objects.values_list("status", flat=True)) == [status]
+    assert data("ticket.updated", "status") == [("b",), ("c",)]
+
+
+def test_postgresqls_own_values():
+    row = Sample.objects.create(spans=[(1, 5)], blobs=[b"\0"])
+    with connection.cursor() as cursor:
+        cursor.execute("UPDATE compat_sample SET amount = 'NaN'")
+    row.save(update_fields=["spans"])
+    Sample.objects.all().delete()
+    assert data("sample.*", "spans", "blobs", "amount") == [
+        (["[1, 5)"], ["AA=="], "0.00"),
+        (["[1, 5)"], ["AA=="], "NaN"),
+    ]

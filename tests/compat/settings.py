@@ -1,0 +1,16 @@
+import oscar
+from oscar.defaults import *  # noqa: F403
+
+SECRET_KEY = SALT_KEY = "for tests only"
+INSTALLED_APPS = [
+    *oscar.INSTALLED_APPS,
+    *("wagtail", "wagtail.search", "taggit", "sorl.thumbnail"),
+    *("cachalot", "djmoney", "mptt", "polymorphic", "simple_history"),
+    *("streams_app", "tests.compat"),
+]
+DATABASES = {"default": {"ENGINE": "django.db.backends.postgresql"}}
+DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
+HAYSTACK_CONNECTIONS = {"default": {"ENGINE": "haystack.backends.simple_backend.SimpleEngine"}}
+SITE_ID = 1
+STATIC_URL = "static/"
+STREAMS = {"REDIS_URL": "unix:///nonexistent/redis.sock"}

@@ -1,0 +1,104 @@
+import pytest
+from django.apps import apps
+from django.core.management import CommandError
+
+from streams_app import Reject, Stream
+from streams_app.models import DeadLetter, OperatorAction, OutboxEvent
+from streams_app.runtime.leader.housekeeping import Housekeeper
+from tests.world import publish_numbers
+from tools.processes import wait_for
+
+KEY, ADDRESS = "ann@example.com", "1 Rose Lane"
+ERASE = ("stream_erase", "--key", KEY)
+
+
+def everything_stored(world):
+    models = [m for m in apps.get_app_config("streams_app").get_models() if m._meta.managed]
+    rows = [list(m._base_manager.using(a).values()) for m in models for a in ("default", "other")]
+    keys = [key.decode() for node in world.topology.primaries() for key in node.call("KEYS", "*")]
+    return repr([rows, [world.entries(key) for key in keys]])
+
+
+def test_nothing_of_the_key_stays_or_comes_back(world, admin_client, caplog):
+    stream, seen = Stream("s", partitions=2), []
+
+    @stream.handler("*", group="g")
+    def handle(event):
+        if event.type == "bad":
+            raise Reject(f"Cannot deliver to {event.data['address']}")
+        seen.append(event.key)
+
+    stream.publish("t", {"address": ADDRESS}, key=KEY, business_id=KEY)
+    stream.publish("t", {"address": ADDRESS}, key=KEY, using="other")
+    stream.publish("bad", {"address": ADDRESS}, key=KEY)
+    stream.publish("t", {"address": "2 Other Road"}, key="bob")
+    world.burst()
+    world.command("stream_dlq", "discard", "--all")
+    stored = everything_stored(world)
+    assert "WOULD ERASE" in world.command(*ERASE, "--dry-run")
+    assert everything_stored(world) == stored
+
+    report = world.command(*ERASE)
+    assert all(place in report for place in ("outboxevent on other", "failedevent", "s:dlq"))
+    assert OperatorAction.objects.get(action="erase").count > 5
+    for page in ("outboxevent/", "processedevent/", f"timeline/?q={KEY}"):
+        assert admin_client.get(f"/admin/streams_app/{page}").status_code == 200
+    for _ in ("at once", "after recovery"):
+        stored = everything_stored(world)
+        assert KEY not in stored and ADDRESS not in stored and "2 Other Road" in stored
+        world.flush()
+        world.burst()
+    stream.publish("t", {"address": ADDRESS}, key=KEY, business_id=KEY)
+    world.burst()
+    assert sorted(seen) == [KEY, KEY, "bob"]
+    assert "Everything is accounted for" in world.command("stream_audit")
+
+
+@pytest.mark.parametrize("state", ["unsent", "unread", "pending", "waiting", "dead letter"])
+def test_what_a_group_has_yet_to_apply_needs_force(world, caplog, state):
+    stream = world.declare(max_attempts=1 + (state == "waiting"), backoff=[3600])
+    world.burst()
+    stream.publish("t", {"address": ADDRESS, "fails": 1}, key=KEY)
+    if state != "unsent":
+        world.burst() if state in ("waiting", "dead letter") else world.relay()
+    if state == "pending":
+        world.strand()
+    assert state in world.command(*ERASE, "--dry-run")
+    with pytest.raises(CommandError, match="--force"):
+        world.command(*ERASE)
+    assert ADDRESS in everything_stored(world)
+    world.command(*ERASE, "--force")
+    stream.publish("t", {"n": 1}, key=KEY)
+    world.burst()
+    assert (world.effects(), DeadLetter.objects.count(), world.pending()) == ([1], 0, [])
+    assert ADDRESS not in everything_stored(world) and "lost data" not in caplog.text
+
+
+def test_other_producers_entries_go_too_and_other_streams_can_be_spared(world):
+    world.declare(stream={"key_field": "email"})
+    Stream("spared").publish("t", {}, key=KEY)
+    world.redis().xadd("s", {"email": KEY})
+    world.burst()
+    world.command(*ERASE, "--stream", "s")
+    assert (world.entries(), len(world.entries("spared"))) == ([], 1)
+    assert "Nothing is stored" in world.command("stream_erase", "--key", "nobody")
+
+
+def test_an_entry_that_lands_after_its_row_was_erased_is_skipped(world):
+    world.declare().publish("t", {"n": 0}, key=KEY)
+    world.relay()
+    OutboxEvent.objects.update(state=OutboxEvent.State.ERASED)
+    world.burst()
+    assert (world.effects(), DeadLetter.objects.count()) == ([], 0)
+
+
+@pytest.mark.parametrize("group", ["g", None])
+def test_max_age_trims_only_what_no_group_needs(world, caplog, group):
+    publish_numbers(world.declare(group=group, stream={"max_age": 0.01}), range(3))
+    world.command("migrate", "-v0")
+    world.relay()
+    if group:
+        Housekeeper().run_round()
+        assert len(world.entries()) == 3
+    wait_for(lambda: (world.burst() if group else world.relay()) or not world.entries())
+    assert "lost data" not in caplog.text
