@@ -30,6 +30,8 @@ from streams_app.errors import BrokerError, GroupChanged, GroupRefused, KeysApar
 
 BURST_PAUSE, PAUSED_WAIT = 0.02, 0.25
 WATCH_EVERY = 5.0
+SWEEP_FOR, SWEEP_PAUSE = 0.05, 1.0
+"""A long key queue is searched in slices, or the search would leave no time to work it off."""
 BURST_WAITS_FOR_RATE = 1.1
 """A burst keeps to a rate of one a second or more. Under a lower one it leaves the rest."""
 
@@ -73,7 +75,7 @@ class Consumer:
             self.claims.snoozed_before = clock.now()
         self._polling = Polling()
         self._interrupted = self._waits_for_rate = self._is_registered = False
-        self._watch_at = 0.0
+        self._watch_at, self._swept = 0.0, 0
         self._poll_at = self._queue_due_at = self._sweep_at = self._trust_expiry_at = 0.0
 
     def step(self) -> bool:
@@ -149,9 +151,7 @@ class Consumer:
             return False
         next_probe, next_start = self.gate.wake(self._has_failures)
         if now >= self._sweep_at:
-            self._sweep_at = now + get_settings().claim_after
-            key_queue.promote_stranded(self.alias, *self.group.stored_as)
-            self.gate.release_forgotten()
+            self._sweep()
         ran = self.loop.run_round(self.claims)
         due_in = min(self.claims.next_due, next_probe, next_start)
         self._queue_due_at = min(time.monotonic() + due_in, self._poll_at)
@@ -160,6 +160,15 @@ class Consumer:
             self.host.suspects_due.set()
         is_soon = next_start <= BURST_WAITS_FOR_RATE or now < self.claims.checks_pel_until
         return ran or self._is_due() or is_soon
+
+    def _sweep(self) -> None:
+        deadline = math.inf if self.host.burst else time.monotonic() + SWEEP_FOR
+        stream, group = self.group.stored_as
+        self._swept = key_queue.promote_stranded(self.alias, stream, group, self._swept, deadline)
+        if not self._swept:
+            self.gate.release_forgotten()
+        pause = SWEEP_PAUSE if self._swept else get_settings().claim_after
+        self._sweep_at = time.monotonic() + pause
 
     def _keep_checkpoints(self, now: float) -> None:
         if not self.intake.in_flight:

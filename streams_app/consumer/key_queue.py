@@ -1,6 +1,7 @@
 """The `FailedEvent` table: a queue for each key that has events waiting, and the dead letters."""
 
 import json
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -259,12 +260,17 @@ def promote(alias: str, queues: Iterable[int | None], *, keep_turn: bool = False
     _make_due(alias, list(filter(None, found.values())), keep_turn)
 
 
-def promote_stranded(alias: str, stream: str, group: str) -> None:
-    """Catch the queues whose worker died between finishing one row and promoting the next."""
-    after = 0
+def promote_stranded(alias: str, stream: str, group: str, after: int, deadline: float) -> int:
+    """Catch the queues whose worker died between finishing one row and promoting the next.
+
+    Return the row to go on after, or 0 once all have been looked at.
+    """
     while ids := inbox.select_not_due(alias, stream, group, after, ROWS_PER_STATEMENT):
         _make_due(alias, inbox.select_stranded(alias, ids))
         after = ids[-1]
+        if time.monotonic() > deadline:
+            return after
+    return 0
 
 
 def _make_due(alias: str, ids: Sequence[int], keep_turn: bool = False) -> None:

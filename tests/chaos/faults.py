@@ -239,9 +239,12 @@ FAULTS = {
 }
 
 
-def schedule(rng, count):
-    """Every kind once before any kind again."""
-    names = []
+QUICK = [*(name for name in FAULTS if "SIGKILL" in name), "flush Redis", "cut all connections"]
+
+
+def schedule(rng, count, more_quick):
+    """In shuffled rounds. Each has every kind once, and the quick ones `more_quick` times more."""
+    names, kinds = [], sorted(FAULTS) + QUICK * more_quick
     while len(names) < count:
-        names += rng.sample(sorted(FAULTS), len(FAULTS))
+        names += rng.sample(kinds, len(kinds))
     return names[:count]

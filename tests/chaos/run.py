@@ -14,6 +14,8 @@ from tools.redis_servers import TOPOLOGIES, RedisCluster
 
 QUIET_FOR = 4
 GIVE_UP_AFTER = 45
+# Each flush sends the whole backlog again, so a run with no limit would mostly skip duplicates.
+LONGEST_BACKLOG = 12_000
 
 
 @dataclass
@@ -45,6 +47,9 @@ def _wait_until(system, condition, progress):
 
 def _flow(system, events):
     """Let traffic run up to a share of the events, so that each fault strikes a busy system."""
+    deadline = time.monotonic() + GIVE_UP_AFTER
+    while system.backlog() > LONGEST_BACKLOG and time.monotonic() < deadline:
+        system.run_for(0.2)
     system.allow(events + 1000)
     deadline = time.monotonic() + GIVE_UP_AFTER
     while system.committed() < events and time.monotonic() < deadline:
@@ -76,10 +81,18 @@ def _judge(system):
 
 
 def run(
-    *, events, fault_count, seed, topology="single", sabotage="", only=(), say=lambda text: None
+    *,
+    events,
+    fault_count,
+    seed,
+    topology="single",
+    sabotage="",
+    only=(),
+    more_quick=0,
+    say=lambda text: None,
 ):
     rng, started = random.Random(seed), time.monotonic()
-    names = list(only) or faults.schedule(rng, fault_count)
+    names = list(only) or faults.schedule(rng, fault_count, more_quick)
     folder = Path(tempfile.mkdtemp(prefix="streams-chaos-"))
     servers = RedisCluster(replicas=True) if topology == "cluster" else TOPOLOGIES[topology]()
     options = {"seed": seed, "partitions": 4 if topology == "cluster" else 1, "sabotage": sabotage}

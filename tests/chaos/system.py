@@ -164,7 +164,14 @@ class System:
             behind |= sum(group["last-delivered-id"] == last for group in groups) < len(GROUPS)
         return pending, behind
 
-    def is_idle(self):
+    def held_in_the_database(self):
         unsent = self.count("streams_app_outboxevent WHERE state < 4")
-        waiting = self.count("streams_app_failedevent WHERE state = 'waiting'")
-        return not unsent and not waiting and self.positions() == (0, False)
+        return unsent + self.count("streams_app_failedevent WHERE state = 'waiting'")
+
+    def backlog(self):
+        """At most. It includes the entries that Redis keeps after they are done."""
+        entries = sum(self.topology.holder_of(key).call("XLEN", key) for key in self.keys)
+        return entries + self.held_in_the_database()
+
+    def is_idle(self):
+        return not self.held_in_the_database() and self.positions() == (0, False)
