@@ -97,6 +97,8 @@ def test_composite_primary_keys():
 
 
 def test_chunks_do_not_change_what_an_update_means():
+    if connection.vendor == "mysql" and not connection.mysql_is_mariadb:
+        pytest.skip("MySQL lets no UPDATE select from its own table")
     stock_up(1200)
     whole = Item.objects.annotate(one=Value(1)).values("one")
     average = Subquery(whole.annotate(mean=Avg("stock")).values("mean"))

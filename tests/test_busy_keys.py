@@ -7,7 +7,7 @@ from django.db import OperationalError
 from django.db.backends.signals import connection_created
 
 from streams_app import Stream
-from streams_app.consumer import in_flight, intake, key_queue, pacing
+from streams_app.consumer import consumer, in_flight, intake, key_queue, pacing
 from streams_app.models import DeadLetter, FailedEvent, ProcessedEvent
 from tests.probe.models import Effect
 from tests.world import on_postgres, publish_numbers, several_writers
@@ -83,6 +83,23 @@ def test_a_backlog_is_stored_behind_a_dead_workers_entries(world, little_room):
     world.redis().xclaim("s", "g", "gone", 0, stranded, idle=10**6, justid=True)
     world.wait_for_effects(201)
     world.assert_in_order(201)
+
+
+def test_a_long_key_queue_is_searched_in_slices_to_its_end(world, monkeypatch):
+    stream = world.declare(backoff=[3600], options={"breaker": False})
+    publish_numbers(stream, [-1], fails=1)
+    publish_numbers(stream, range(30))
+    stream.publish("t", {"n": 30, "fails": 1}, key="stranded")
+    world.burst()
+    FailedEvent.objects.filter(key="stranded").update(due_at=None)
+    monkeypatch.setattr(key_queue, "ROWS_PER_STATEMENT", 10)
+    monkeypatch.setattr(consumer, "SWEEP_FOR", 0)
+    monkeypatch.setattr(consumer, "SWEEP_PAUSE", 0)
+    assert key_queue.promote_stranded("default", "s", "g", 0, deadline=0)
+    assert FailedEvent.objects.get(key="stranded").due_at is None
+    world.background()
+    world.wait_for_effects(1)
+    assert world.effects() == [30]
 
 
 @several_writers

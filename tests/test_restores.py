@@ -150,7 +150,9 @@ def test_an_idle_worker_notices_by_itself(world):
     world.relay()
     restore = world.back_up()
     world.background(relay=False)
-    wait_for(lambda: world.effects() and Checkpoint.objects.filter(through__gt=world.state().head))
+    world.wait_for_effects(5)
+    last = OutboxEvent.objects.latest("id").position
+    wait_for(lambda: not world.pending() and Checkpoint.objects.filter(through__gte=last))
     restore()
     world.wait_for_effects(5)
     world.assert_in_order(5)

@@ -28,7 +28,8 @@ from tools.database_servers import PostgreSQL
 def database(django_db_blocker):
     with PostgreSQL() as server, django_db_blocker.unblock():
         connection.settings_dict.update(server.create("compat"))
-        call_command("migrate", run_syncdb=True, verbosity=0)
+        for unmigrated_too in (False, True):  # Our models point to tables that migrations make.
+            call_command("migrate", run_syncdb=unmigrated_too, verbosity=0)
         assert published() == []
         yield
 
