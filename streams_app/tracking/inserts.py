@@ -1,10 +1,10 @@
 """Find out which rows one INSERT of `bulk_create` added or changed."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from django.db import connections, transaction
+from django.db import DataError, IntegrityError, connections, transaction
 from django.db.models import F, Q, Value
 from django.db.models.constants import OnConflict
 from django.db.models.expressions import DatabaseDefault
@@ -64,7 +64,7 @@ class CapturedInsert:
             return self.insert(objs, self.fields, **self.options)
         if on_conflict is None and self.returns_rows:
             return self._insert_as_asked(objs)[0]
-        with nullcontext() if self.returns_rows else transaction.atomic(using=self.capture.alias):
+        with nullcontext() if self.returns_rows else self._failing_as_one_statement(objs):
             self._insert_new(objs, on_conflict)
         return []
 
@@ -136,16 +136,34 @@ class CapturedInsert:
         Looking first would take a row that another transaction creates meanwhile for our own.
         """
         keys = [self._conflict_keys(obj) for obj in objs]
+        # With several unique keys in play, a row that is added early can change which one an
+        # object before it meets.
+        size = 1 if len({tuple(key) for own in keys for key in own}) > 1 else len(objs)
+        parts = zip(chunks(objs, size), chunks(keys, size), strict=True)
+        with self._failing_as_one_statement(objs):
+            return [row for part in parts for row in self._add_then_update(*part)]
+
+    @contextmanager
+    def _failing_as_one_statement(self, objs: list[Any]) -> Iterator[None]:
+        try:
+            with transaction.atomic(using=self.capture.alias):
+                yield
+        except (DataError, IntegrityError):
+            # If several values are bad, the one statement may meet another of them first.
+            with transaction.atomic(using=self.capture.alias):
+                self.insert(objs, self.fields, **self.options)
+                raise
+
+    def _add_then_update(self, objs: Any, keys: Any) -> Any:
         may_conflict = [obj for obj, own in zip(objs, keys, strict=True) if own]
-        with transaction.atomic(using=self.capture.alias):  # They fail as one statement would.
-            if may_conflict:
-                self._insert_new(may_conflict, OnConflict.IGNORE)
-                self._lock_rivals(keys)
-            if self.returns_rows:
-                return self._insert_as_asked(objs)[0]
-            if cannot_conflict := [obj for obj, own in zip(objs, keys, strict=True) if not own]:
-                self._insert_new(cannot_conflict, None)
-            return self.insert(may_conflict, self.fields, **self.options) if may_conflict else []
+        if may_conflict:
+            self._insert_new(may_conflict, OnConflict.IGNORE)
+            self._lock_rivals(keys)
+        if self.returns_rows:
+            return self._insert_as_asked(objs)[0]
+        if cannot_conflict := [obj for obj, own in zip(objs, keys, strict=True) if not own]:
+            self._insert_new(cannot_conflict, None)
+        return self.insert(may_conflict, self.fields, **self.options) if may_conflict else []
 
     def _conflict_keys(self, obj: Any) -> list[dict[str, Any]]:
         """The values on which this object can meet an existing row."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.core.exceptions import EmptyResultSet, FullResultSet
-from django.db import transaction
+from django.db import DatabaseError, transaction
 from django.db.models import Case, DateTimeField, ExpressionWrapper, Func, Subquery, Value, When
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Now
@@ -58,7 +58,7 @@ class CapturedUpdate:
 
     def run(self) -> int:
         # Outside our transaction, which would make a `select_for_update` in it legal.
-        if self._is_refused() or (where := self._compile_where()) is None:
+        if (where := self._compile_where()) is None:
             return self._execute(None)
         with transaction.atomic(using=self.alias, savepoint=False):
             take_write_lock(self.connection)
@@ -74,11 +74,6 @@ class CapturedUpdate:
                     count += self._execute(some, in_order=whole)
             return count
 
-    def _is_refused(self) -> bool:
-        """By Django's compiler, whose error comes before any of the database's."""
-        computed = [value for _, _, value in self.query.values if is_expression(value)]
-        return any(value.contains_aggregate or value.contains_over_clause for value in computed)
-
     def _compile_where(self) -> tuple[str, Any] | None:
         """None if Django knows that no row matches."""
         compiler = self.query.clone().get_compiler(self.alias)
@@ -91,9 +86,17 @@ class CapturedUpdate:
             return None
 
     def _lock_rows(self, sql: str, params: Any) -> list[Any]:
-        if self.connection.vendor == "mysql" and "SELECT" in sql:
-            self._execute([], also=ExtraWhere([sql], params))  # It refuses some only in an UPDATE.
-        return lock_matching(self.rows, sql, params)
+        try:
+            if self.connection.vendor == "mysql" and "SELECT" in sql:
+                # It refuses some only in an UPDATE.
+                self._execute([], also=ExtraWhere([sql], params))
+            return lock_matching(self.rows, sql, params)
+        except DatabaseError:
+            # If Django refuses a new value, that error comes before any of the database's.
+            values: Any = UpdateQuery(self.query.model)
+            values.values = self.query.values
+            values.get_compiler(self.alias).as_sql()
+            raise
 
     def _execute(
         self, pks: Sequence[Any] | None, *, in_order: bool = False, also: Any = None

@@ -36,7 +36,7 @@ class Auditor:
         self, group: Group, states: Mapping[int, KeyState], aliases: list[str], deadline: float
     ) -> tuple[dict[str, int] | None, bool]:
         """Return how far each outbox and partition is audited, and whether to go on at once."""
-        current = catalog.group_record(*group.stored_as).exclude(subscribed_at=None)
+        current = catalog.group_record(*group.stored_as).filter(subscribed_at__isnull=False)
         if not any(record.subscriptions == group.subscriptions for record in current):
             return None, False  # Another release is the current one.
         record = audit_record(group)
