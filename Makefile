@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n 3
+PYTEST := $(BIN)/pytest -q -n 3 --dist worksteal
+# The tests start hundreds of processes, and each would compile the app again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-all chaos chaos-long bench
 
