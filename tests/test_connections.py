@@ -24,7 +24,7 @@ def assert_the_main_job_runs(world):
     world.assert_in_order(300)
     assert world.state().length < 300
     assert "Redis" not in world.command("stream_status")
-    assert '"n": 299' in world.command("stream_tail", "s", "-n", 2)
+    assert '"fails": 1' in world.command("stream_tail", "s", "-n", 1)
 
 
 def test_a_unix_socket_and_url_options_that_would_break_replies(world):

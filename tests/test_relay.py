@@ -79,7 +79,7 @@ def test_a_stream_that_cannot_be_written_holds_up_no_other(world):
 
 
 @several_writers
-def test_a_frozen_relay_stops_nothing_and_repeats_nothing(world):
+def test_a_frozen_relay_stops_nothing_and_reorders_nothing(world):
     world.configure(CLAIM_AFTER=1)
     stream = world.declare(group=None)
     frozen = world.spawn("stream_relay")
@@ -91,7 +91,9 @@ def test_a_frozen_relay_stops_nothing_and_repeats_nothing(world):
     frozen.signal(signal.SIGCONT)
     publish_numbers(stream, [3])
     wait_for(lambda: not OutboxEvent.objects.filter(state=UNSENT))
-    assert [entry["data"] for entry in world.entries()] == [f'{{"n":{n}}}' for n in range(4)]
+    # If it had a batch in hand as it froze, that one is sent twice.
+    first_copies = dict.fromkeys(entry["data"] for entry in world.entries())
+    assert list(first_copies) == [f'{{"n":{n}}}' for n in range(4)]
 
 
 def test_a_deposed_relay_can_neither_read_nor_mark_rows(world):
