@@ -3,6 +3,8 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 3 --dist worksteal
 # The tests start hundreds of processes, and each would compile the app again.
 unexport PYTHONDONTWRITEBYTECODE
+# On SQLite, only `make test-all` runs these.
+SLOW := breaker busy_keys crashes deploys housekeeping order recovery relay restores waiting
 
 .PHONY: demo test lint test-all chaos chaos-long bench
 
@@ -24,7 +26,7 @@ lint: .venv/ready
 
 test: lint
 	@tools/ensure.sh redis postgres chromium pgrep
-	TEST_DATABASE=sqlite $(PYTEST) -m "not once"
+	TEST_DATABASE=sqlite $(PYTEST) -m "not once" $(SLOW:%=--ignore=tests/test_%.py)
 	TEST_DATABASE=postgres $(PYTEST)
 
 test-all: test
