@@ -25,11 +25,6 @@ def database_server():
         yield server
 
 
-def delete_all(style, tables, **options):
-    """TRUNCATE makes new files for every table and index, and takes longer than most tests."""
-    return [f'DELETE FROM "{table}"' for table in tables]
-
-
 @pytest.fixture(scope="session")
 def django_db_setup(database_server, django_test_environment, django_db_blocker):
     with django_db_blocker.unblock():
@@ -37,8 +32,6 @@ def django_db_setup(database_server, django_test_environment, django_db_blocker)
             connections.settings[alias].update(database_server.create(f"streams_{alias}"))
         for alias in connections:
             call_command("migrate", database=alias, run_syncdb=True, verbosity=0)
-            if connections[alias].vendor == "postgresql":
-                connections[alias].ops.sql_flush = delete_all
     yield
     connections.close_all()
 
