@@ -31,6 +31,7 @@ test: lint
 
 test-all: test
 	@tools/ensure.sh mariadb pgbouncer
+	tools/check_asyncapi.sh
 	$(BIN)/python -m tools.matrix
 
 chaos: .venv/ready

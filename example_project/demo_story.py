@@ -10,6 +10,7 @@ from django.db import transaction
 
 from example_project.shop.checkout import place_order, receive_payment
 from example_project.shop.models import LoyaltyPoints, Order, Payment, Shipment
+from streams_app import context
 from streams_app.models import DeadLetter, Lease, OutboxEvent, ProcessedEvent
 from tools.processes import wait_for
 
@@ -30,8 +31,9 @@ def trade() -> None:
         lambda: workers.count() == 2 and Lease.objects.filter(name="relay").exists(), "workers"
     )
     for number, address in ADDRESSES.items():
-        place_order(number, f"customer-{number}", address, PRICE)
-        receive_payment(f"pay-{number}", number, PRICE)
+        with context(request_id=f"checkout-{number}"):
+            place_order(number, f"customer-{number}", address, PRICE)
+            receive_payment(f"pay-{number}", number, PRICE)
     receive_payment("pay-10086", "10086", PRICE)
     with suppress(RuntimeError), transaction.atomic():
         place_order("10090", "customer-10090", "5 Short Way", PRICE)

@@ -34,10 +34,12 @@ INSTALLED_APPS = [
     "example_project.shop",
     "example_project.documents",
     "example_project.flashsale",
+    "example_project.fulfilment",
     "example_project.notices",
     "example_project.parcels",
 ]
 MIDDLEWARE = [
+    "streams_app.middleware.RequestIdMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",

@@ -7,6 +7,7 @@ from streams_app.errors import InvalidEvent, Reject, Retry, Snooze
 from streams_app.event import Event
 
 if TYPE_CHECKING:
+    from streams_app.core.context import context
     from streams_app.stream import Stream
     from streams_app.tracking.capture import muted
     from streams_app.tracking.queryset import TrackedQuerySet
@@ -19,6 +20,7 @@ __all__ = [
     "Snooze",
     "Stream",
     "TrackedQuerySet",
+    "context",
     "muted",
 ]
 
@@ -26,6 +28,7 @@ __all__ = [
 _LAZY = {
     "Stream": "streams_app.stream",
     "TrackedQuerySet": "streams_app.tracking.queryset",
+    "context": "streams_app.core.context",
     "muted": "streams_app.tracking.capture",
 }
 

@@ -21,6 +21,7 @@ class StreamsAppConfig(AppConfig):
 
     def ready(self) -> None:
         from streams_app import checks, conf  # noqa: F401
+        from streams_app.core import middleware
         from streams_app.tracking import hooks
 
         conf.hide_url_from_error_reports()
@@ -30,7 +31,7 @@ class StreamsAppConfig(AppConfig):
         if find_spec("opentelemetry") and find_spec("opentelemetry.trace"):
             from streams_app.observability import tracing
 
-            tracing.install()
+            middleware.add_built_in(tracing.Tracing())
 
 
 def _record_declarations(using: str, **kwargs: Any) -> None:

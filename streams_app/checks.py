@@ -6,18 +6,21 @@ from typing import Any
 
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning, register
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
 from streams_app.broker import Broker, server
 from streams_app.broker.topology import option_problem
 from streams_app.conf import read_settings
-from streams_app.core.declarations import Group, patterns_overlap, registry
+from streams_app.core import middleware
+from streams_app.core.declarations import Group, StreamOptions, patterns_overlap, registry
 from streams_app.core.text import suggest
 from streams_app.db import mysql
 from streams_app.db.aliases import group_aliases
 from streams_app.db.dialects import DIALECTS
-from streams_app.errors import BrokerError
+from streams_app.errors import BrokerError, InvalidEvent
 from streams_app.models import ProcessedEvent
+from streams_app.outbox import ticks
 from streams_app.tracking import hooks
 from streams_app.tracking.tracker import Tracker
 
@@ -29,7 +32,31 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     problems = read_settings()[1]
     if not problems and (problem := option_problem()):
         problems = [problem]
+    if not problems:
+        try:
+            middleware.installed()
+        except ImproperlyConfigured as error:
+            problems = [str(error)]
     return [Error(problem, id="streams_app.E001") for problem in problems]
+
+
+@register(TAG)
+def check_tenants(**kwargs: Any) -> list[CheckMessage]:
+    """With django-tenants, each tenant's schema would get an outbox of its own."""
+    apps = getattr(settings, "TENANT_APPS", ())
+    kinds = getattr(settings, "TENANT_TYPES", {})
+    public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+    apps = [*apps, *(app for name in kinds if name != public for app in kinds[name]["APPS"])]
+    if not any(app.partition(".")[0] == "streams_app" for app in apps):
+        return []
+    return [
+        Error(
+            "streams_app is among the tenants' apps. No relay serves an outbox in a tenant's "
+            "schema, so its events would never be sent.",
+            hint="List it in SHARED_APPS only, and carry the tenant in the header `tenant`.",
+            id="streams_app.E014",
+        )
+    ]
 
 
 @register(TAG)
@@ -37,6 +64,8 @@ def check_declarations(**kwargs: Any) -> list[CheckMessage]:
     messages = list(_name_clashes())
     for group in registry.all_groups():
         messages += _check_group(group)
+    for stream in registry.streams.values():
+        messages += _check_event_types(stream)
     for tracker in hooks.declared:
         messages += _check_tracker(tracker)
     return messages
@@ -106,6 +135,25 @@ def _check_group(group: Group) -> Iterator[CheckMessage]:
             hint='Set type_field, or handle "*".',
             id="streams_app.W001",
         )
+
+
+def _check_event_types(stream: StreamOptions) -> Iterator[CheckMessage]:
+    for declared in stream.event_types.values():
+        if problem := declared.problem():
+            yield Error(problem, id="streams_app.E013")
+            return
+        for version in declared.missing_upgrades()[:10]:
+            yield Error(
+                f"{declared.name!r} of stream {stream.name!r} is at version {declared.version}, "
+                f"but has no upgrade from version {version}. Stored events could not be read.",
+                hint=f"Add @stream.upgrade({declared.cls.__name__}, from_version={version}).",
+                id="streams_app.E012",
+            )
+    for schedule in stream.schedules if not read_settings()[1] else ():
+        try:  # Its type's class may have been declared after it.
+            list(ticks.messages(schedule, 0))
+        except InvalidEvent as error:
+            yield Error(f"The schedule {schedule.when}: {error}", id="streams_app.E013")
 
 
 def _check_tracker(tracker: Tracker) -> Iterator[CheckMessage]:

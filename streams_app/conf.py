@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cache
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
@@ -47,6 +47,7 @@ class Settings:
     keep_processed: float = 30 * DAY
     keep_business_ids: float | None = None
     alert_age: float = 300.0
+    middleware: Sequence[str] = ()
     mask_fields: Sequence[str] = (
         "password",
         "passwd",
@@ -117,10 +118,16 @@ def _list(value: Any, name: str) -> Sequence[Any]:
     return value
 
 
+def _texts(value: Any, name: str) -> tuple[str, ...]:
+    return tuple(_text(item, f"Each of {name}") for item in _list(value, name))
+
+
 def _source(value: Any, name: str) -> str:
-    if not 1 <= len(_text(value, name)) <= 255:
-        raise ValueError(f"{name} must have 1 to 255 characters.")
-    return str(value)
+    """CloudEvents wants a URI reference, so a name such as "My shop" is percent-encoded."""
+    text = _text(value, name).strip()
+    if not 1 <= len(text) <= 255 or not text.isprintable():
+        raise ValueError(f"{name} must have 1 to 255 printable characters.")
+    return quote(re.sub("%(?![0-9A-Fa-f]{2})", "%25", text), safe="%/:?#@!$&'()*+,;=")
 
 
 def _url(value: Any, name: str) -> str:
@@ -178,7 +185,8 @@ _CLEANERS: dict[str, Callable[[Any, str], Any]] = {
         None if value in (None, "") else _seconds(0)(value, name)
     ),
     "ALERT_AGE": _seconds(0),
-    "MASK_FIELDS": lambda value, name: tuple(_text(word, name) for word in _list(value, name)),
+    "MIDDLEWARE": _texts,
+    "MASK_FIELDS": _texts,
 }
 
 

@@ -39,6 +39,10 @@ class NotCommitted(Exception):
     """A handler returned normally from a transaction that could no longer commit."""
 
 
+class MiddlewareError(Exception):
+    """A middleware did not call `call_next` exactly once."""
+
+
 class HandlerTimeout(Exception):
     """A handler ran past its `timeout`."""
 

@@ -1,9 +1,11 @@
 """The public face of a stream: publish to it, track models on it, and handle its events."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime, timedelta
-from inspect import isasyncgenfunction, isgeneratorfunction
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields as dataclass_fields
+from datetime import datetime, timedelta, tzinfo
+from inspect import isasyncgenfunction, isclass, isgeneratorfunction
+from typing import Any, TypedDict, TypeVar, Unpack, cast, overload
 from uuid import UUID
 
 from asgiref.sync import sync_to_async
@@ -23,10 +25,15 @@ from streams_app.core.declarations import (
     require_count,
     require_name,
 )
+from streams_app.core.event_types import EventType, Selector
+from streams_app.core.jsontext import parse_json
+from streams_app.core.schedules import SHORTEST_PERIOD, Schedule, clean_cron, clean_zone
+from streams_app.core.text import suggest
 from streams_app.db.clock import database_now
 from streams_app.errors import InvalidEvent
 from streams_app.event import Event
-from streams_app.outbox import write
+from streams_app.outbox import drafts, write
+from streams_app.outbox.drafts import NO_DATA, Draft
 from streams_app.tracking import hooks
 from streams_app.tracking.capture import publish_open_captures
 from streams_app.tracking.tracker import Condition, Tracker
@@ -34,7 +41,17 @@ from streams_app.tracking.tracker import Condition, Tracker
 Id = str | int | UUID
 Duration = float | timedelta
 Function = TypeVar("Function", bound=Callable[..., Any])
-_EVENT_ARGUMENTS = ("type", "data", "business_id", "key", "delay", "at")
+Typed = TypeVar("Typed")
+Headers = Mapping[str, Id | None]
+
+
+class PublishOptions(TypedDict, total=False):
+    business_id: Id | None
+    key: Id | None
+    delay: Duration | None
+    at: datetime | None
+    headers: Headers | None
+    using: str | None
 
 
 def _seconds(duration: object, name: str) -> float:
@@ -52,13 +69,23 @@ def _is_names(names: object) -> bool:
     )
 
 
-def _arguments_of(event: object) -> tuple[Any, ...]:
-    if not (isinstance(event, Mapping) and {"type", "data"} <= event.keys() <= {*_EVENT_ARGUMENTS}):
-        raise InvalidEvent(
-            "Each event must be a dict with 'type' and 'data', and optionally "
-            "'business_id', 'key', 'delay' or 'at'."
+@contextmanager
+def _declaring() -> Iterator[None]:
+    try:
+        yield
+    except InvalidEvent as error:
+        raise ImproperlyConfigured(str(error)) from None
+
+
+def _require_selector(selector: Selector, what: str, cls: Any) -> None:
+    own = getattr(cls, "model_fields", None)
+    names = [field.name for field in dataclass_fields(cls)] if own is None else list(own)
+    if selector is not None and not callable(selector):
+        require(
+            selector in names or (isinstance(selector, str) and hasattr(cls, selector)),
+            f"{what} must be a function, or a field of {cls.__qualname__}, not {selector!r}."
+            + suggest(str(selector), names),
         )
-    return tuple(map(event.get, _EVENT_ARGUMENTS))
 
 
 class Stream:
@@ -72,6 +99,7 @@ class Stream:
         key_field: str | None = None,
         *,
         max_age: Duration | None = None,
+        decoder: Callable[[dict[bytes, bytes]], Mapping[str, Any]] | None = None,
     ) -> None:
         require_name(name, "stream")
         require_count(partitions, "partitions", MAX_PARTITIONS)
@@ -81,8 +109,10 @@ class Stream:
             all(field is None or _is_names([field]) for field in flat),
             "type_field, business_id_field and key_field must each be a field's name.",
         )
+        require(decoder is None or callable(decoder), "decoder must be a function.")
+        require(not (decoder and any(flat)), "A decoder replaces the three *_field options.")
         self.name = name
-        self.options = StreamOptions(
+        options = StreamOptions(
             name=name,
             partitions=partitions,
             keep=keep,
@@ -90,66 +120,155 @@ class Stream:
             business_id_field=business_id_field,
             key_field=key_field,
             max_age=None if max_age is None else _seconds(max_age, "max_age"),
+            decoder=decoder,
         )
-        registry.add_stream(self.options)
+        self.options = registry.add_stream(options)
 
     def __repr__(self) -> str:
         return f"Stream({self.name!r})"
 
+    # Publishing
+
+    @overload
+    def publish(self, type: str, data: Any, **options: Unpack[PublishOptions]) -> Event[Any]: ...
+    @overload
+    def publish(self, type: Typed, **options: Unpack[PublishOptions]) -> Event[Typed]: ...
     def publish(
-        self,
-        type: str,
-        data: Any,
-        *,
-        business_id: Id | None = None,
-        key: Id | None = None,
-        delay: Duration | None = None,
-        at: datetime | None = None,
-        using: str | None = None,
-    ) -> Event:
+        self, type: Any, data: Any = NO_DATA, *, using: str | None = None, **options: Any
+    ) -> Event[Any]:
         """Write an event to the outbox, in the current transaction if there is one."""
-        return self._publish([(type, data, business_id, key, delay, at)], using)[0]
+        return self._publish([Draft(type, data, **options)], using)[0]
 
+    @overload
     async def apublish(
-        self,
-        type: str,
-        data: Any,
-        *,
-        business_id: Id | None = None,
-        key: Id | None = None,
-        delay: Duration | None = None,
-        at: datetime | None = None,
-        using: str | None = None,
-    ) -> Event:
-        return await sync_to_async(self.publish)(
-            type, data, business_id=business_id, key=key, delay=delay, at=at, using=using
-        )
+        self, type: str, data: Any, **options: Unpack[PublishOptions]
+    ) -> Event[Any]: ...
+    @overload
+    async def apublish(self, type: Typed, **options: Unpack[PublishOptions]) -> Event[Typed]: ...
+    async def apublish(self, type: Any, data: Any = NO_DATA, **options: Any) -> Event[Any]:
+        return await sync_to_async(self.publish)(type, data, **options)
 
-    def publish_many(
+    @overload
+    def publish_many(  # type: ignore[overload-overlap]
         self, events: Iterable[Mapping[str, Any]], *, using: str | None = None
-    ) -> list[Event]:
-        """Publish all or none, in order. Each item is a dict of the arguments of `publish`."""
-        return self._publish(map(_arguments_of, events), using)
+    ) -> list[Event[Any]]: ...
+    @overload
+    def publish_many(
+        self, events: Iterable[Typed], *, using: str | None = None
+    ) -> list[Event[Typed]]: ...
+    def publish_many(self, events: Iterable[Any], *, using: str | None = None) -> list[Event[Any]]:
+        """Publish all or none, in order. Each is a typed event, or a dict of arguments."""
+        return self._publish(map(Draft.of, events), using)
 
-    def _publish(self, events: Iterable[tuple[Any, ...]], using: str | None) -> list[Event]:
+    def _publish(self, events: Iterable[Draft], using: str | None) -> list[Event[Any]]:
         alias = write.choose_alias(using)
         publish_open_captures()
-        messages, scheduled, now = [], set(), None
-        for event_type, data, business_id, key, delay, at in events:
-            message = write.new_message(event_type, data, business_id, key)
-            if delay is not None or at is not None:
+        messages, data, scheduled, now = [], [], set(), None
+        for draft in events:
+            message, instance = drafts.to_message(self.options, draft)
+            if draft.delay is not None or draft.at is not None:
                 now = now or database_now(alias)
-                if due := write.due_time(now, delay, at):
+                if due := drafts.due_time(now, draft.delay, draft.at):
                     message = message._replace(time=due)
                     scheduled.add(message.id)
             messages.append(message)
-        published = [message.to_event(self.name) for message in messages]
-        write.insert(alias, self.options, messages, scheduled)
-        return published
+            data.append(parse_json(message.data, "data") if instance is None else instance)
+        written = write.insert(alias, self.options, messages, scheduled)
+        return [one.to_event(self.name, data=own) for one, own in zip(written, data, strict=True)]
 
-    def cancel(self, type: str, business_id: Id, *, using: str | None = None) -> bool:
+    def cancel(self, type: str | type, business_id: Id, *, using: str | None = None) -> bool:
         """Withdraw a delayed event. Return whether there was one that was not yet due."""
-        return write.cancel(using, self.name, type, business_id)
+        return write.cancel(using, self.name, self._name_of(type), business_id)
+
+    def _name_of(self, event_type: object) -> str:
+        if isinstance(event_type, str):
+            return event_type
+        return drafts.declared_type(self.options, event_type).name
+
+    # Declaring
+
+    def event(
+        self, name: str, /, *, version: int = 1, business_id: Selector = None, key: Selector = None
+    ) -> Callable[[type[Typed]], type[Typed]]:
+        """Make the decorated dataclass or Pydantic model the data of events of this type."""
+        require(
+            _is_names([name]), 'event() needs the type\'s name, as in @stream.event("order.paid").'
+        )
+        require("*" not in name and "?" not in name, f"{name!r} is a pattern, not a type's name.")
+        require_count(version, "version", 999_999)
+
+        def register(cls: type[Typed]) -> type[Typed]:
+            require(
+                drafts.is_model(cls),
+                f"{cls!r} must be a dataclass or a Pydantic model. Put @dataclass below @event.",
+            )
+            _require_selector(business_id, "business_id", cls)
+            _require_selector(key, "key", cls)
+            known = self.options.event_types
+            require(
+                name not in known and not self.options.event_type_of(cls),
+                f"{self!r} already has the type {name!r} or its class. Keep one class for each "
+                "type, raise its version, and add an upgrade from the last.",
+            )
+            known[name] = EventType(
+                name=name, cls=cls, version=version, business_id=business_id, key=key
+            )
+            return cls
+
+        return register
+
+    def upgrade(self, cls: type, /, *, from_version: int) -> Callable[[Function], Function]:
+        """The decorated function turns data of that version, as a dict, into the next one's."""
+        with _declaring():
+            declared = drafts.declared_type(self.options, cls)
+        require(
+            type(from_version) is int and 1 <= from_version < declared.version,
+            f"{declared.name!r} is at version {declared.version}, so it has no upgrade from "
+            f"version {from_version!r}. Raise version= in its @event.",
+        )
+
+        def register(function: Function) -> Function:
+            require(
+                declared.upgrades.setdefault(from_version, function) is function,
+                f"{declared.name!r} has two upgrades from version {from_version}.",
+            )
+            return function
+
+        return register
+
+    def schedule(
+        self,
+        type: object,
+        data: Any = None,
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        tz: str | tzinfo | None = None,
+    ) -> None:
+        """Publish this event at each tick of a cron expression, or of a period."""
+        require((cron is None) != (every is None), "schedule() needs either cron= or every=.")
+        require(tz is None or every is None, "tz= goes with cron=. every= counts real time.")
+        period = 0.0 if every is None else _seconds(every, "every")
+        require(
+            every is None or period >= SHORTEST_PERIOD,
+            f"every must be at least {SHORTEST_PERIOD} seconds.",
+        )
+        if data is None:
+            data = {} if isinstance(type, str) or isclass(type) else type
+        with _declaring():
+            message, _ = drafts.to_message(self.options, Draft(self._name_of(type), data))
+        new = Schedule(
+            stream=self.name,
+            type=message.type,
+            cron="" if cron is None else clean_cron(cron),
+            zone=clean_zone(tz),
+            every=round(period * clock.SECOND),
+        )
+        known = self.options.schedules
+        if not (same := next((one for one in known if one.identity == new.identity), None)):
+            known.append(same := new)
+        require(message.data not in same.payloads, f"{message.type!r} has this schedule twice.")
+        same.payloads.append(message.data)
 
     def track(
         self,
@@ -200,7 +319,7 @@ class Stream:
 
     def handler(
         self,
-        *types: str,
+        *types: str | type,
         group: str,
         once_per: str | Callable[[Event], Any] | None = None,
         max_attempts: int = 15,
@@ -213,7 +332,10 @@ class Stream:
         debounce: Duration | None = None,
     ) -> Callable[[Function], Function]:
         """Run the decorated function for each event of these types, once per business ID."""
-        require(_is_names(types), 'handler() needs one or more event types, or "*" for all.')
+        with _declaring():
+            typed = {kind: self._name_of(kind) for kind in types if isclass(kind)}
+        names = tuple(typed[kind] if isclass(kind) else kind for kind in types)
+        require(_is_names(names), 'handler() needs one or more event types, or "*" for all.')
         require(
             once_per is None or callable(once_per) or _is_names([once_per]),
             f"once_per must be the name of a data field, or a function, not {once_per!r}.",
@@ -246,7 +368,8 @@ class Stream:
             declared.handlers.append(
                 Handler(
                     function=function,
-                    types=types,
+                    types=cast(tuple[str, ...], names),
+                    typed=frozenset(typed.values()),
                     once_per=once_per,
                     max_attempts=max_attempts,
                     backoff=waits,

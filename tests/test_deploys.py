@@ -106,7 +106,7 @@ def test_old_and_new_workers_file_a_once_per_value_under_one_name(world, after):
         world.forget_declarations()
         world.declare(types=types, once_per="order")
         world.burst()
-        entry = Entry(-1, "1-1", new_message(event_type, {"order": 1}).to_fields("test"))
+        entry = Entry(-1, "1-1", new_message(event_type, {"order": 1}).to_fields())
         return dedup.row_of(Delivery(registry.groups()[0], entry))[:2]
 
     old = unique_columns(["paid"], "paid")

@@ -4,18 +4,24 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 from django.db.models import F
+from django.urls import reverse
 
 from example_project.documents.models import Document
 from example_project.flashsale import sale
 from example_project.flashsale.models import SaleOrder
+from example_project.fulfilment.streams import begin, fulfilment
 from example_project.notices.models import PaymentNotice
 from example_project.shop.checkout import place_order, receive_payment
-from example_project.shop.models import LoyaltyPoints, Order, Shipment
+from example_project.shop.models import LoyaltyPoints, Order, Report, Shipment
+from example_project.shop.views import check_out
+from streams_app import testing
 from streams_app.core.clock import SECOND
+from streams_app.middleware import RequestIdMiddleware
 from streams_app.models import DeadLetter, OutboxEvent, ScheduledEvent
 from tests.world import ROOT
 from tools.processes import HOST, program, wait_for
@@ -37,6 +43,49 @@ def test_an_unpaid_order_is_cancelled_after_30_minutes_unless_paid(world):
     assert ScheduledEvent.objects.get().key == "unpaid"
     assert after(1) == {"paid": "paid", "unpaid": "cancelled"}
     assert (Shipment.objects.get().order_number, LoyaltyPoints.objects.get().points) == ("paid", 20)
+
+
+def test_the_timeline_follows_a_request_from_checkout_to_shipment(world, admin_client, rf):
+    form = {"number": "7", "customer": "Ada", "address": "1 Main Street", "total": "20"}
+    request_id = RequestIdMiddleware(check_out)(rf.post("/", form))["X-Request-ID"]
+    place_order("8", "Bob", "2 Mill Lane", Decimal(5))
+    world.burst("--stream", "orders")
+    page = admin_client.get(reverse("admin:streams_app_timeline_changelist"), {"q": request_id})
+    stories = {story["type"]: story for story in page.context["stories"]}
+    assert len(stories) == len(page.context["stories"])
+    assert stories["order.shipped"]["cause"]["type"] == "order.paid"
+    assert [one["type"] for one in stories["payment.received"]["effects"]] == [
+        "order.updated",
+        "order.paid",
+    ]
+    assert [outcome["text"] for outcome in stories["order.paid"]["outcomes"]] == ["processed"] * 2
+
+
+@pytest.mark.django_db(databases="__all__")
+def test_the_nightly_report():
+    receive_payment("p1", "1", Decimal(20))
+    testing.drain(skip=timedelta(days=2))
+    assert list(Report.objects.values_list("takings", flat=True)) == [20, 20]
+
+
+@pytest.mark.django_db(databases="__all__")
+@pytest.mark.parametrize(
+    ("in_time", "late", "expected"),
+    [
+        (["stock.reserved", "payment.taken"], [], ["order.ship"]),
+        (["payment.taken", "stock.missing"], [], ["payment.refund"]),
+        (["payment.failed", "stock.reserved"], [], ["stock.release"]),
+        (["stock.reserved"], ["payment.taken"], ["stock.release", "payment.refund"]),
+    ],
+)
+def test_ship_when_both_have_arrived_or_else_compensate(in_time, late, expected):
+    begin("1")
+    for steps in (in_time, late):
+        fulfilment.publish_many({"type": step, "data": {}, "business_id": 1} for step in steps)
+        testing.drain(skip=3601, twice=True)
+    assert [
+        event.type for event in testing.published(stream=fulfilment) if event.causation_id
+    ] == expected
 
 
 def test_a_flash_sale_sells_its_stock_exactly_with_a_worker_killed_midway(world):

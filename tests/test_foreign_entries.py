@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from streams_app import Stream
 from streams_app.consumer.delivery import Delivery
-from streams_app.core import codec
+from streams_app.core import codec, message
 from streams_app.core.declarations import Group, StreamOptions
 from streams_app.core.entries import Entry
 from streams_app.models import DeadLetter
@@ -79,7 +79,7 @@ def test_times_as_other_languages_write_them(time):
 
 
 NAMES = st.sampled_from(
-    ["specversion", "id", "type", "subject", "businessid", "time", "data", "previous"]
+    sorted({*codec.ORDER_FIELDS, *message.FIELDS, *message.CONTEXT_ATTRIBUTES, "data_base64"})
 )
 VALUES = st.one_of(st.just(b"1.0"), st.binary(max_size=8), st.text(max_size=8).map(str.encode))
 
@@ -90,6 +90,6 @@ def test_any_entry_decodes_or_is_refused_and_can_be_stored(named, id_field):
     fields = [part for pair in named.items() for part in pair]
     stream = StreamOptions(name="s", business_id_field=id_field)
     delivery = Delivery(Group(stream=stream, name="g"), Entry(-1, "1-1", fields))
-    assert delivery.error or delivery.key == (codec.order_key(stream, fields) or b"1-1")
+    assert delivery.error or delivery.key == (codec.order_key(stream, delivery.entry) or b"1-1")
     assert len(delivery.identity) == 32
     assert codec.load_fields(codec.dump_fields(fields)) == fields

@@ -10,9 +10,9 @@ from streams_app.consumer.ordering import Pending, order
 from streams_app.consumer.outcome import Kind
 from streams_app.consumer.pacing import BusyKeys, RoundSize
 from streams_app.consumer.plan import Start, StoredState, Subscription, defer_behind, plan
-from streams_app.core.codec import Message
 from streams_app.core.declarations import Group, Handler, StreamOptions
 from streams_app.core.entries import Entry
+from streams_app.core.message import Message
 from streams_app.models import FailedEvent
 
 pytestmark = pytest.mark.once
@@ -36,7 +36,7 @@ def deliveries(*events):
     made = []
     for n, (event_type, key, *business_id) in enumerate(events):
         message = Message(f"e{n}", event_type, key, *business_id or [f"b{n}"], n, "{}")
-        made.append(Delivery(GROUP, Entry(-1, f"1-{n}", message.to_fields("test", f"token:{n}"))))
+        made.append(Delivery(GROUP, Entry(-1, f"1-{n}", message.to_fields(f"token:{n}"))))
     dedup.prepare(made)
     return made
 

@@ -11,10 +11,10 @@ from django.db.models import Case, Count, Exists, F, Max, OuterRef, Q, Subquery,
 from django.db.models.functions import Concat, RowNumber
 
 from streams_app import muted
+from streams_app.core.chunks import in_chunks
 from streams_app.models import OutboxEvent
 from streams_app.testing import published
 from streams_app.tracking import updates
-from streams_app.tracking.rows import chunks
 from tests.probe.fields import Vector
 from tests.probe.models import Note, Owner, PlainTwin, TrackedTwin
 
@@ -162,7 +162,7 @@ def test_rows_result_error_and_atomicity_match_and_the_events_are_the_difference
     world, monkeypatch, first_seed
 ):
     monkeypatch.setattr(updates, "CHUNK", 4)
-    monkeypatch.setattr(chunks, "__defaults__", (4,))
+    monkeypatch.setattr(in_chunks, "__defaults__", (4,))
     owners = Owner.objects.bulk_create(Owner(id=n, name=f"o{n}") for n in (1, 2, 3))
     Note.objects.bulk_create(Note(owner=owners[n % 2]) for n in range(3))
     start_again()

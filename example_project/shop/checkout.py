@@ -4,7 +4,7 @@ from decimal import Decimal
 from django.db import transaction
 
 from example_project.shop.models import Order
-from example_project.shop.streams import orders
+from example_project.shop.streams import PaymentReceived, orders
 
 TIME_TO_PAY = timedelta(minutes=30)
 
@@ -18,4 +18,4 @@ def place_order(number: str, customer: str, address: str, total: Decimal) -> Ord
 
 def receive_payment(payment_id: str, number: str, amount: Decimal) -> None:
     """What a payment provider's webhook would call, perhaps several times for one payment."""
-    orders.publish("payment.received", {"amount": amount}, business_id=payment_id, key=number)
+    orders.publish(PaymentReceived(payment_id, number, amount))

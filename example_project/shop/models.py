@@ -36,3 +36,8 @@ class LoyaltyPoints(models.Model):
 
     class Meta:
         verbose_name_plural = "loyalty points"
+
+
+class Report(models.Model):
+    day = models.DateField()
+    takings = models.DecimalField("takings so far", max_digits=12, decimal_places=2)

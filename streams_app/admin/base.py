@@ -12,7 +12,9 @@ from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.utils import timezone
+from django.utils.translation import gettext as _
 
+from streams_app.core.message import Context
 from streams_app.core.text import mask, printable, shorten
 from streams_app.db import registration
 from streams_app.operations import payloads
@@ -35,6 +37,16 @@ def show_business_id(business_id: str, event_id: str) -> str:
 
 def show_payload(value: Any) -> str:
     return shorten(payloads.as_text(mask(value)), _LONGEST_PAYLOAD)
+
+
+def context_facts(context: Context) -> list[tuple[str, str]]:
+    headers = mask(dict(context.headers))
+    return [
+        (_("Version"), str(context.version) if context.version > 1 else ""),
+        (_("Correlation ID"), printable(context.correlation_id)),
+        (_("Caused by event"), printable(context.causation_id)),
+        (_("Headers"), "\n".join(printable(f"{n}: {value}") for n, value in headers.items())),
+    ]
 
 
 class StreamsAdmin(admin.ModelAdmin):  # type: ignore[type-arg]

@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from streams_app.admin import tables
-from streams_app.admin.base import actor, show_payload, show_time
+from streams_app.admin.base import actor, context_facts, show_payload, show_time
 from streams_app.consumer.overtaking import overtaken
 from streams_app.core.declarations import registry
 from streams_app.core.text import mask, printable, shorten
@@ -52,7 +52,9 @@ class FailureAdmin(tables.TableAdmin):
             (_("Stored"), show_time(row.created_at)),
         ]
         entry = row.entry()
-        label = _("Data") if payloads.read(row.stream, entry) else _("Raw entry")
+        message = payloads.read(row.stream, entry)
+        facts += context_facts(message.context) if message else []
+        label = _("Data") if message else _("Raw entry")
         blocks = [(label, show_payload(payloads.content(row.stream, entry)))]
         if previous := payloads.previous(row.stream, entry):
             blocks.append((_("Previous values"), show_payload(previous)))
@@ -225,6 +227,8 @@ class RetryingAdmin(FailureAdmin):
             return _("in its turn, under the handler's rate")
         if row.waits_for == row.Wait.BREAKER:
             return _("when the handler's breaker closes")
+        if row.waits_for == row.Wait.NEWER_WORKER:
+            return _("when a worker with newer code runs")
         if row.due_at and row.due_at < row.created_at:
             return _("now")
         if row.waits_for in (row.Wait.SNOOZE, row.Wait.DEBOUNCE):

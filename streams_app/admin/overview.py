@@ -13,6 +13,7 @@ from django.utils.translation import gettext as _
 from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, actor, show_time
 from streams_app.broker import Broker
 from streams_app.core.declarations import registry
+from streams_app.core.text import printable
 from streams_app.db import counters
 from streams_app.db.aliases import home_alias
 from streams_app.errors import Refused
@@ -72,6 +73,11 @@ class OverviewAdmin(StreamsAdmin):
             _("Streams overview"),
             now=now,
             streams=streams,
+            unhandled=[
+                (printable(name) or _("(no type)"), stream.name, count)
+                for stream in now.streams.values()
+                for name, count in stream.unhandled.items()
+            ],
             problems=[
                 (p, show_time(p.since), rows[p.subject][links[p.code]] if p.code in links else "")
                 for p in problems

@@ -10,18 +10,19 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from streams_app.admin import tables
-from streams_app.admin.base import show_payload, show_time
+from streams_app.admin.base import context_facts, show_payload, show_time
 from streams_app.core.declarations import registry
 from streams_app.core.text import printable, shorten
 from streams_app.models import OperatorAction, OutboxEvent, ProcessedEvent
 from streams_app.operations import waiting
 from streams_app.operations.dead_letters import Rows
+from streams_app.operations.status import schedule_statuses
 
 
 class OutboxAdmin(tables.TableAdmin):
     list_display: Any = ("subject", "type", "stream", "state", "published", "entry")
     list_filter: ClassVar[Any] = (tables.DatabaseFilter, tables.StreamFilter, "state")
-    large_columns = ("data", "previous")
+    large_columns = ("data", "previous", "attributes")
     paginator = tables.CappedPaginator
 
     @admin.display(description=gettext_lazy("published"))
@@ -42,6 +43,7 @@ class OutboxAdmin(tables.TableAdmin):
             (_("Due"), show_time(row.time) if row.time > row.created_at else ""),
             (_("First sent"), show_time(row.sent_at)),
             (_("Entry"), row.entry_id),
+            *context_facts(row.to_context()),
         ]
         texts = [(_("Data"), row.data), (_("Previous values"), row.previous)]
         return {
@@ -62,6 +64,14 @@ class ScheduledAdmin(OutboxAdmin):
 
     def has_cancel_permission(self, request: HttpRequest) -> bool:
         return self.may(request, "cancel")
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        schedules = [
+            (stream, schedule, show_time(schedule.next_tick), show_time(schedule.owed_since))
+            for stream, schedule in schedule_statuses()
+            if request.GET.get("stream", stream) == stream
+        ]
+        return super().changelist_view(request, {"schedules": schedules})
 
     @admin.display(description=gettext_lazy("due"))
     def due(self, row: OutboxEvent) -> str:
@@ -105,6 +115,7 @@ class ProcessedAdmin(tables.TableAdmin):
             (_("Event ID"), printable(row.event_id)),
             (_("Processed"), show_time(row.processed_at)),
             (_("Attempt"), str(row.attempt)),
+            (_("Tenant"), printable(row.tenant or "")),
         ]
         return {"facts": facts}
 

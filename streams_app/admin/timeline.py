@@ -9,13 +9,19 @@ from django.utils.translation import gettext as _
 from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, show_business_id, show_time
 from streams_app.broker import Broker
 from streams_app.core.text import printable, shorten
-from streams_app.models import FailedEvent, OutboxEvent
-from streams_app.operations.timeline import MOST_EVENTS, Outcome, Story, Timeline
+from streams_app.models import OutboxEvent
+from streams_app.operations.stories import MOST_EVENTS, Outcome, Story
+from streams_app.operations.timeline import MOST_SEARCHED, Timeline
 
-_PAGE_FOR_STATE: dict[str, str] = {
-    FailedEvent.State.DEAD: "deadletter",
-    FailedEvent.State.WAITING: "failedevent",
-}
+_MOST_EFFECTS = 10
+
+
+def _sent(row: OutboxEvent) -> str:
+    if row.state == OutboxEvent.State.SENT:
+        return show_time(row.sent_at)
+    if row.state == OutboxEvent.State.SCHEDULED:
+        return _("scheduled for %(time)s") % {"time": show_time(row.time)}
+    return row.get_state_display()
 
 
 class TimelineAdmin(StreamsAdmin):
@@ -28,40 +34,49 @@ class TimelineAdmin(StreamsAdmin):
         if term.strip():
             with Broker(PAGE_TIMEOUT) as broker:
                 timeline = Timeline(broker, term)
-            context["stories"] = [self._story(request, story) for story in timeline.stories]
-            context |= {"redis_error": timeline.redis_error, "cut_to": timeline.cut and MOST_EVENTS}
+            context |= {
+                "stories": [self._story(request, story) for story in timeline.stories],
+                "redis_error": timeline.redis_error,
+                "cut_to": timeline.cut and MOST_EVENTS,
+                "searched_only": not timeline.searched_all_waiting and MOST_SEARCHED,
+            }
         return self.render(request, "timeline", _("Timeline"), **context)
 
     def _link(self, request: HttpRequest, model: str, row: Any) -> str:
         return self.url_if_allowed(request, model, "change", row.id, database=row._state.db)
 
-    def _story(self, request: HttpRequest, story: Story) -> dict[str, Any]:
-        row = story.outbox
-        sent = ""
-        if row is not None:
-            sent = (
-                show_time(row.sent_at)
-                if row.state == OutboxEvent.State.SENT
-                else row.get_state_display()
-            )
-            sent += f" ({show_time(row.time)})" if row.state == OutboxEvent.State.SCHEDULED else ""
+    def _name(self, story: Story) -> dict[str, Any]:
         return {
             "stream": story.stream,
             "type": printable(story.type) or _("(no type)"),
-            "business_id": show_business_id(story.business_id, row.event_id if row else ""),
+            "business_id": show_business_id(story.business_id, story.event_id),
+            "timeline_url": self.url("timeline", q=story.business_id),
+        }
+
+    def _story(self, request: HttpRequest, story: Story) -> dict[str, Any]:
+        row, is_in_chain = story.outbox, bool(story.context.correlation_id or story.effects)
+        return self._name(story) | {
             "url": row and self._link(request, "outboxevent", row),
+            "tenant": printable(story.context.headers.get("tenant", "")),
             "committed": row and show_time(row.created_at),
-            "sent": sent,
+            "sent": row and _sent(row),
             "outcomes": [self._outcome(request, *item) for item in story.outcomes.items()],
             "unsubscribed": ", ".join(sorted(story.unsubscribed)),
+            "chain": is_in_chain and printable(story.correlation_id),
+            "chain_url": self.url("timeline", q=story.correlation_id),
+            "cause": story.cause and self._name(story.cause),
+            "cause_id": printable(story.context.causation_id),
+            "effects": list(map(self._name, story.effects[:_MOST_EFFECTS])),
+            "has_more_effects": len(story.effects) > _MOST_EFFECTS,
         }
 
     def _outcome(self, request: HttpRequest, group: str, outcome: Outcome) -> dict[str, Any]:
-        page = _PAGE_FOR_STATE.get(outcome.kind) if outcome.failed else None
+        row = outcome.failed
+        page = "deadletter" if row and row.first_dead_at else "failedevent"
         return {
             "group": group,
             "kind": outcome.kind,
             "text": shorten(outcome.text, 140),
             "time": show_time(outcome.time),
-            "url": page and self._link(request, page, outcome.failed),
+            "url": row and self._link(request, page, row),
         }

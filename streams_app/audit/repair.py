@@ -14,29 +14,32 @@ from streams_app.consumer.restore import load_rows
 from streams_app.core import clock
 from streams_app.core.entries import position_at
 from streams_app.models import OutboxEvent, ProcessedEvent
+from streams_app.models.fields import TENANT
 
 logger = logging.getLogger("streams_app")
 
 _NOTE = "The audit found that the group had passed this event without an outcome."
 
 
-def _last_applied(ledger: Ledger, rows: Sequence[OutboxEvent]) -> dict[int, int]:
-    """For each key, when the last event that the group applied was first sent."""
+def _last_applied(ledger: Ledger, rows: Sequence[OutboxEvent]) -> dict[tuple[int, str], int]:
+    """For each key and tenant, when the last event that the group applied was first sent."""
     stream, name = ledger.group.stored_as
     processed = ProcessedEvent.objects.using(ledger.group.options.using)
     of_keys = processed.filter(
         key_hash__in={row.key_hash for row in rows}, group=name, stream=stream
     )
-    ids = list(of_keys.values("key_hash").annotate(last=Max("id")).values_list("last", flat=True))
-    last = list(processed.filter(id__in=ids).values_list("key_hash", "event_id", "processed_at"))
-    # Another producer's event has no row here, so go by when it was applied.
-    found = {key: position_at(clock.to_instant(time)) for key, _, time in last}
-    outbox = OutboxEvent.objects.using(ledger.alias).filter(
-        key_hash__in=found, event_id__in=[event_id for _, event_id, _ in last]
+    newest = of_keys.values("key_hash", own_tenant=TENANT).annotate(last=Max("id"))
+    ids = list(newest.values_list("last", flat=True))
+    last = list(
+        processed.filter(id__in=ids).values_list("key_hash", TENANT, "event_id", "processed_at")
     )
-    return found | {
-        key: sent or 0 for key, sent in outbox.values_list("key_hash", "first_position")
-    }
+    # Another producer's event has no row here, so go by when it was applied.
+    found = {(key, tenant): position_at(clock.to_instant(time)) for key, tenant, _, time in last}
+    outbox = OutboxEvent.objects.using(ledger.alias).filter(
+        key_hash__in=[row[0] for row in last], event_id__in=[row[2] for row in last]
+    )
+    sent = outbox.values_list("key_hash", TENANT, "first_position")
+    return found | {(key, tenant): first or 0 for key, tenant, first in sent}
 
 
 def _queue(ledger: Ledger, rows: Sequence[OutboxEvent]) -> None:
@@ -44,7 +47,7 @@ def _queue(ledger: Ledger, rows: Sequence[OutboxEvent]) -> None:
     last, deliveries = _last_applied(ledger, rows), ledger.deliveries(rows)
     columns: dict[Delivery, dict[str, Any]] = {}
     for row, delivery in zip(rows, deliveries, strict=True):
-        overtaken = last.get(row.key_hash, 0) > (row.first_position or 0)
+        overtaken = last.get((row.key_hash, row.tenant or ""), 0) > (row.first_position or 0)
         columns[delivery] = {
             "unless_overtaken": True,
             "first_dead_at": 1 if overtaken else clock.now(),

@@ -12,15 +12,17 @@ from django.db import connections, router, transaction
 from django.db.models import AutoField
 
 from streams_app.conf import get_settings
-from streams_app.core import clock, codec
+from streams_app.core import clock
+from streams_app.core.chunks import CHUNK
 from streams_app.core.hashing import hash64
+from streams_app.core.jsontext import canonical_json
 from streams_app.db import paging
 from streams_app.db.transactions import take_write_lock
 from streams_app.models import OutboxEvent
 from streams_app.outbox import write
 from streams_app.tracking.fitting import row_message
 from streams_app.tracking.keys import key_text
-from streams_app.tracking.rows import CHUNK, all_rows, in_key_order
+from streams_app.tracking.rows import all_rows, in_key_order
 from streams_app.tracking.tracker import Row, Tracker
 from streams_app.tracking.values import is_converted, source_of
 
@@ -91,7 +93,7 @@ class _Comparison:
         tracker, told = self.tracker, Row(row.key, dict(row.values), dict(row.raw))
         for name in data.keys() & row.values.keys():
             field, value = tracker.fields[name], data[name]
-            if codec.canonical_json(value) == codec.canonical_json(tracker.published(row, name)):
+            if canonical_json(value) == canonical_json(tracker.published(row, name)):
                 continue
             told.values[name] = value
             with suppress(ValidationError, TypeError, ValueError):

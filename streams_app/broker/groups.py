@@ -1,6 +1,5 @@
 """One consumer's view of a group, across the stream's partitions."""
 
-import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from streams_app.broker.connection import Broker
 from streams_app.broker.streams import PendingInfo, StreamKey, block_milliseconds, to_text
 from streams_app.core.chunks import MIB
-from streams_app.core.codec import LONGEST_ORDER_KEY, NATIVE_KEY_FIELDS, flat_key_fields
+from streams_app.core.codec import ORDER_FIELDS, order_key
 from streams_app.core.declarations import StreamOptions
 from streams_app.core.entries import Entry, to_position
 from streams_app.core.notes import Note
@@ -148,12 +147,14 @@ class GroupReader:
 
     def order_keys(self, partition: int, ids: Sequence[str]) -> dict[str, bytes | None]:
         """None for an entry that was deleted."""
-        names = (json.dumps(NATIVE_KEY_FIELDS), json.dumps(flat_key_fields(self.stream)))
-        keys: list[bytes | None] = []
-        while left := ids[len(keys) :]:
-            arguments = (" ".join(left), BYTES_PER_READ, LONGEST_ORDER_KEY, *names)
-            keys += self._key(partition).run("order_keys", *arguments)
-        return dict(zip(ids, keys, strict=True))
+        keys: dict[str, bytes | None] = {}
+        while left := [entry_id for entry_id in ids if entry_id not in keys]:
+            arguments = (" ".join(left), BYTES_PER_READ, *ORDER_FIELDS)
+            found = self._key(partition).run("order_keys", *arguments)
+            for entry_id, fields in zip(left, found, strict=False):
+                entry = Entry(partition, entry_id, fields)
+                keys[entry_id] = order_key(self.stream, entry) if fields else None
+        return keys
 
     def pending_pages(self, partition: int) -> Iterator[list[PendingInfo]]:
         key, start = self._key(partition), "-"

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from streams_app.broker.connection import LONGEST_BLOCK, Broker
 from streams_app.conf import get_settings
-from streams_app.core.codec import FIELDS, OPTIONAL_FIELDS, Message, shared_values
 from streams_app.core.entries import Entry, id_order, to_entry_id, to_position
 from streams_app.core.hashing import UNPARTITIONED
+from streams_app.core.message import FIELDS, OPTIONAL_FIELDS, Stored, shared_values
 from streams_app.core.notes import Note
 
 FIRST_ID = "0-0"
@@ -110,7 +110,7 @@ class StreamKey:
         return self.broker.run(script, [self.name], *arguments)
 
     def append(
-        self, messages: Iterable[tuple[Message, str]], anchors: Sequence[Anchor], after: int
+        self, messages: Iterable[tuple[Stored, str]], anchors: Sequence[Anchor], after: int
     ) -> int | None:
         """Each has its origin with it. Return the first position, or None if an anchor is gone."""
         shared, values = shared_values(self.broker.settings.source), list[str]()

@@ -23,6 +23,7 @@ from streams_app.consumer.pacing import MOST_PER_ROUND, RoundSize
 from streams_app.consumer.source import Source
 from streams_app.core import chunks
 from streams_app.core.clock import SECOND
+from streams_app.core.codec import scoped_key
 from streams_app.core.declarations import Group
 from streams_app.db import inbox
 from streams_app.db.clock import DatabaseNow
@@ -31,6 +32,7 @@ from streams_app.db.inbox import Queued
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import Superseded, WorkerCrashed
 from streams_app.models import FailedEvent
+from streams_app.models.fields import TENANT
 
 State, Claim = FailedEvent.State, FailedEvent.Run
 BYTES_PER_CLAIM = 8 * chunks.MIB
@@ -168,8 +170,8 @@ class Claims(Held, Source):
     def _key_is_in_use(self, replayed: Queued) -> bool:
         """A later event that is running now would overtake this one, unknown to its check."""
         claimed = self._rows.filter(line=replayed.queue).exclude(run="").exclude(id=replayed.id)
-        key = self._rows.values_list("key", flat=True).get(id=replayed.id)
-        return claimed.exists() or self.pel.has_pending_key(key.encode())
+        key = scoped_key(*self._rows.values_list("key", TENANT).get(id=replayed.id))
+        return claimed.exists() or self.pel.has_pending_key(key)
 
     def _claiming(self, claim: str) -> dict[str, Any]:
         expires = DatabaseNow(get_settings().claim_after)

@@ -12,8 +12,10 @@ from streams_app.consumer.outcome import Kind, Outcome, already_applied
 from streams_app.consumer.report import report
 from streams_app.consumer.source import Source
 from streams_app.consumer.user_code import Call, Caller, OwnWrites, UserCodeFailed
-from streams_app.core import clock
+from streams_app.core import clock, context
 from streams_app.core.declarations import registry
+from streams_app.core.headers import TENANT
+from streams_app.core.text import mask
 from streams_app.db.dialects import dialect_of
 from streams_app.db.errors import must_run_again
 from streams_app.db.transactions import guard, guarded_transaction, restored_session
@@ -112,7 +114,7 @@ class Completer:
 
         dead = key_queue.rows_on(self.alias).filter(state=FailedEvent.State.DEAD)
         row = dead.filter(identity=delivery.row.identity if delivery.row else delivery.identity)
-        on_dead = partial(call.invoke, delivery.handler.on_dead, delivery.event(), failure.error)
+        on_dead = partial(call.invoke, delivery.handler.on_dead, call.events[0], failure.error)
         with restored_session(connections[self.alias]):
             self.caller.call(call, on_dead, OwnWrites(first, row.exists))
         return True
@@ -132,4 +134,8 @@ def _store_and_announce(delivery: Delivery, failure: Failure, columns: dict[str,
     data |= {name: named[name] for name in ("event_id", "type", "key", "business_id")}
     key = named["key"] if named["key"].strip() else None
     message = write.new_message(ANNOUNCEMENT, data | {"reason": failure.summary}, key=key)
-    write.insert(group.options.using, registry.options_of(f"{group.stream.name}:dlq"), [message])
+    if delivery.message:  # No middleware here: it may be what has failed.
+        cause = context.inherited([delivery.message.to_event(group.stream.name, data=None)])
+        hidden = mask(dict(cause.headers)) | ({TENANT: delivery.tenant} if delivery.tenant else {})
+        message = message._replace(context=cause._replace(headers=hidden))
+    write.store(group.options.using, registry.options_of(f"{group.stream.name}:dlq"), [message])

@@ -129,6 +129,7 @@ class Consumer:
             if not self._is_registered:
                 if refusal := registration.refusal(self.group, list(catalog.group_records())):
                     raise GroupRefused(refusal)
+                key_queue.hurry_for_new_code(self.alias, *self.group.stored_as)
                 self._is_registered = True
             self.checkpoints.establish()
         self._watch_at = time.monotonic() + WATCH_EVERY

@@ -10,6 +10,8 @@ from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.outcome import Kind, Outcome, already_applied
 from streams_app.consumer.plan import Plan, may_be_debounced
 from streams_app.core import clock, codec
+from streams_app.core.jsontext import encode_json
+from streams_app.core.message import MAX_DATA
 from streams_app.db import inbox
 from streams_app.db.transactions import OWN_TIMEOUT, guarded_transaction
 from streams_app.errors import Superseded
@@ -33,7 +35,7 @@ def collapse(burst: Run) -> Plan:
             continue
         assert delivery.message is not None
         merged = _merge(previous, delivery.message.previous)
-        if fresh and len(merged) + len(delivery.message.data) > codec.MAX_DATA:
+        if fresh and len(merged) + len(delivery.message.data) > MAX_DATA:
             break
         previous, facts[row[:2]] = merged, delivery
         fresh.append(delivery)
@@ -51,7 +53,7 @@ def _merge(earlier: str, later: str) -> str:
         return earlier or later
     first, second = json.loads(earlier), json.loads(later)
     both = isinstance(first, dict) and isinstance(second, dict)
-    return codec.encode_json(second | first) if both else earlier
+    return encode_json(second | first) if both else earlier
 
 
 def _hand_over(skipped: Sequence[Delivery], last: Delivery, previous: str) -> None:

@@ -1,7 +1,9 @@
 """The processed-events table: which business IDs a group has applied."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from django.db.backends.base.base import BaseDatabaseWrapper as Connection
@@ -10,10 +12,14 @@ from streams_app.consumer.delivery import Delivery
 from streams_app.core import clock, codec
 from streams_app.core.declarations import Group, Handler, matches
 from streams_app.core.hashing import hash64
+from streams_app.core.ids import clean_id
+from streams_app.core.jsontext import canonical_json, encode_json, parse_json
 from streams_app.db import inbox
+from streams_app.db.aliases import outbox_aliases
 from streams_app.db.dialect import DedupRow
 from streams_app.db.dialects import dialect_of
 from streams_app.errors import InvalidEvent
+from streams_app.models import OutboxEvent
 
 
 class Applied(NamedTuple):
@@ -24,12 +30,14 @@ class Applied(NamedTuple):
     type: str
     stream: str
     group: str
+    tenant: str
+    version: int
 
     @classmethod
     def of(cls, delivery: Delivery) -> "Applied":
         """What will be on record once it is applied."""
         row, group = row_of(delivery), delivery.group
-        return cls(row.data_hash, row.event_id, row.type, *group.stored_as)
+        return cls(row.data_hash, row.event_id, row.type, *group.stored_as, row.tenant, row.version)
 
     def is_repeated_by(self, delivery: Delivery) -> bool:
         """True for a duplicate, and False for a conflict."""
@@ -41,8 +49,8 @@ def _scope(group: Group, event_type: str, business_id: str) -> int:
     return hash64(f"{group.stream.name}\0{group.stored_name}\0{event_type}\0{business_id}")
 
 
-def _once_per_scope(group: Group, pattern: str, value: str) -> int:
-    return _scope(group, f"\0{pattern}", value)
+def _once_per_scope(group: Group, pattern: str, value: str, tenant: str) -> int:
+    return _scope(group, f"\0{pattern}", f"{value}\0{tenant}" if tenant else value)
 
 
 def _once_per_value(delivery: Delivery, handler: Handler) -> str:
@@ -50,13 +58,15 @@ def _once_per_value(delivery: Delivery, handler: Handler) -> str:
     if callable(handler.once_per):
         name, value = "The result of once_per", handler.once_per(delivery.event())
     else:
-        name, data = f"The once_per field {handler.once_per!r}", delivery.peek().data
+        name, data = f"The once_per field {handler.once_per!r}", delivery.plain_data()
         value = data.get(handler.once_per) if isinstance(data, dict) else None
+        if value is None and delivery.event_type:  # The field has an alias or a default.
+            value = getattr(delivery.event_type.load(data), str(handler.once_per), None)
     if value is None:
         raise InvalidEvent(f"{name} is missing.")
     if isinstance(value, tuple | list):
-        value = codec.encode_json([codec.clean_id(part, name) for part in value])
-    return codec.clean_id(value, name)
+        value = encode_json([clean_id(part, name) for part in value])
+    return clean_id(value, name)
 
 
 def row_of(delivery: Delivery) -> DedupRow:
@@ -67,15 +77,17 @@ def row_of(delivery: Delivery) -> DedupRow:
     assert message is not None and handler is not None
     if handler.once_per is None:
         value, generated = message.business_id, message.business_id_is_generated
-        scope = _scope(delivery.group, message.type, value)
+        scope = _scope(delivery.group, message.type, value + delivery.namespace)
     else:
         value, generated = _once_per_value(delivery, handler), False
-        scope = _once_per_scope(delivery.group, delivery.group.once_per_scope(handler), value)
+        pattern = delivery.group.once_per_scope(handler)
+        scope = _once_per_scope(delivery.group, pattern, value, message.tenant)
     business_hash = hash64(value)
     key_hash = business_hash if value == message.key else hash64(message.key)
     hashes = (business_hash, scope, delivery.data_hash)
+    names = (message.type, value, message.id)
     delivery.dedup_row = row = DedupRow(
-        *hashes, generated, message.type, value, message.id, delivery.attempt, key_hash
+        *hashes, generated, *names, delivery.attempt, key_hash, message.tenant, delivery.version
     )
     return row
 
@@ -113,11 +125,53 @@ def find(deliveries: Sequence[Delivery]) -> dict[Delivery, Applied]:
     found = {}
     for delivery, row in rows.items():
         records = by_hash.get(row.business_hash)
-        if records and (
-            applied := records.get(row.scope_hash) or _under_earlier_types(delivery, records)
-        ):
+        if not records:
+            continue
+        applied = records.get(row.scope_hash) or _under_earlier_types(delivery, records)
+        if applied and _differs_only_in_form(delivery, applied):
+            applied = applied._replace(data_hash=delivery.data_hash)
+        if applied := applied or _without_namespace(delivery, records):
             found[delivery] = applied
     return found
+
+
+def _differs_only_in_form(delivery: Delivery, applied: Applied) -> bool:
+    """A hash cannot be upgraded, so a typed event is compared with the applied one's outbox row."""
+    declared, message = delivery.event_type, delivery.message
+    if not declared or not message or applied.is_repeated_by(delivery):
+        return False
+    if applied.version > declared.version:
+        return False
+    if applied.event_id == message.id and message.context.version < declared.version:
+        return True  # The same event. Its upgrade need not give the same data each time.
+    same = {"business_hash": hash64(message.business_id), "event_id": applied.event_id}
+    for alias in outbox_aliases(skip_on=(AssertionError,)):
+        for row in OutboxEvent.objects.using(alias).filter(**same)[:1]:
+            first = row.to_message()
+            try:
+                data = declared.upgraded(json.loads(first.data), first.context.version)
+                return bool(declared.load(data) == declared.load(delivery.plain_data()))
+            except InvalidEvent:
+                return False
+    # With nothing to compare, a change of version is no evidence of a conflict.
+    return applied.version < declared.version
+
+
+def _without_namespace(delivery: Delivery, records: dict[int, Applied]) -> Applied | None:
+    """The same ID with the same data, as release 0.1.0 read and filed it."""
+    if not delivery.had_no_namespace:
+        return None
+    row, as_read = row_of(delivery), None
+    with suppress(InvalidEvent):
+        text = codec.by_name(delivery.entry.fields).get(b"data", b"{}").decode(errors="replace")
+        as_read = hash64(canonical_json(parse_json(text, "data")))
+    assert delivery.handler is not None
+    group, value = delivery.group, row.business_id
+    once_per = _once_per_scope(group, group.once_per_scope(delivery.handler), value, "")
+    applied = records.get(_scope(group, row.type, value)) or records.get(once_per)
+    if applied and (applied.event_id, applied.data_hash) == (row.event_id, as_read):
+        return applied._replace(data_hash=delivery.data_hash)
+    return None
 
 
 def duplicates(deliveries: Sequence[Delivery]) -> list[Delivery]:
@@ -134,11 +188,14 @@ def _under_earlier_types(delivery: Delivery, records: dict[int, Applied]) -> App
         return None
     others = [h for h in group.handlers if h is not handler and h.once_per is not None]
     names = [name for other in others for name in (*other.types, group.once_per_scope(other))]
-    theirs = {_once_per_scope(group, name, value) for name in names}
-    ours = {_once_per_scope(group, pattern, value) for pattern in handler.types}
+    theirs = {_once_per_scope(group, name, value, delivery.tenant) for name in names}
+    ours = {_once_per_scope(group, pattern, value, delivery.tenant) for pattern in handler.types}
     for scope, applied in records.items():
-        same_group = (applied.stream, applied.group) == group.stored_as
-        by_once_per = scope != _scope(group, applied.type, value)
+        same_group = (applied.stream, applied.group, applied.tenant) == (
+            *group.stored_as,
+            delivery.tenant,
+        )
+        by_once_per = scope != _scope(group, applied.type, value + delivery.namespace)
         listed = scope in ours or matches(applied.type, handler.types)
         same_event = applied.event_id == row_of(delivery).event_id
         if same_group and by_once_per and (same_event or (scope not in theirs and listed)):

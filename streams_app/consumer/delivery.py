@@ -1,12 +1,16 @@
 """One entry on its way through one group."""
 
+from typing import Any
+
 from django.utils.functional import cached_property
 
 from streams_app.core import codec
-from streams_app.core.codec import Message
 from streams_app.core.declarations import Group, Handler
 from streams_app.core.entries import Entry, id_order, to_position
+from streams_app.core.event_types import EventType
 from streams_app.core.hashing import hash64, hash128
+from streams_app.core.jsontext import canonical_json, encode_json, parse_json
+from streams_app.core.message import Message
 from streams_app.db.dialect import DedupRow
 from streams_app.errors import InvalidEvent
 from streams_app.event import Event
@@ -21,6 +25,11 @@ class Delivery:
     row: FailedEvent | None = None
     """Set if it comes from the key queue."""
     dedup_row: DedupRow | None = None
+    event_type: EventType | None = None
+    """Set if its type is declared as a class. Its data is then upgraded to that one's version."""
+    is_too_new = False
+    """Its version is above what this code knows, so it has no handler here."""
+    version = 1
     attempt = 1
     data_hash = 0
     redelivered = False
@@ -42,13 +51,41 @@ class Delivery:
                     "has its ID. It came from another producer, or was a spare copy of an event "
                     "that was sent twice."
                 )
-            self.message = codec.decode(group.stream, entry)
-            self._unused_event = event = self.message.to_event(group.stream.name)
-            self.data_hash = hash64(codec.canonical_json(event.data))
+            self._read(codec.decode(group.stream, entry))
         except InvalidEvent as error:
             self.error = error
-        else:
-            self.handler = group.handler_for(event.type)
+
+    def _read(self, message: Message) -> None:
+        group, self.message = self.group, message
+        self._unused_event = event = message.to_event(group.stream.name)
+        self.data_hash = hash64(message.data if message.is_binary else canonical_json(event.data))
+        handler, self.version = group.handler_for(message.type), message.context.version
+        declared = group.stream.event_types.get(message.type)
+        if handler and declared and self.version <= declared.version:
+            self._upgrade(declared, handler, event.data)
+        elif handler and self.version > 1 and (declared or message.type in handler.types):
+            # Only a handler for a pattern can be meant for every shape.
+            handler, self.is_too_new = None, True
+        self.handler = handler
+
+    def _upgrade(self, declared: EventType, handler: Handler, data: Any) -> None:
+        data = declared.upgraded(data, self.version)
+        self._upgraded, self._is_typed = encode_json(data), declared.name in handler.typed
+        self.event_type, self.version = declared, declared.version
+        self.data_hash = hash64(canonical_json(data))
+        self._unused_event = self._new_event()
+
+    def plain_data(self) -> Any:
+        """As JSON has it, in the version that the handler gets."""
+        return parse_json(self._upgraded, "data") if self.event_type else self.peek().data
+
+    def _new_event(self) -> Event:
+        assert self.message is not None
+        stream = self.group.stream.name
+        if self.event_type is None:
+            return self.message.to_event(stream, self.attempt)
+        data = self.event_type.load(self.plain_data()) if self._is_typed else self.plain_data()
+        return self.message.to_event(stream, self.attempt, data=data, version=self.version)
 
     @classmethod
     def from_row(cls, group: Group, row: FailedEvent) -> "Delivery":
@@ -64,10 +101,9 @@ class Delivery:
     def set_previous(self, previous: str) -> None:
         assert self.message is not None
         if previous != self.message.previous:
-            named = dict(zip(self.entry.fields[::2], self.entry.fields[1::2], strict=True))
-            named[b"previous"] = previous.encode()
-            self.entry = self.entry._replace(fields=[p for pair in named.items() for p in pair])
             self.message, self._unused_event = self.message._replace(previous=previous), None
+            origin = codec.origin_text(*self.origin) if self.origin else ""
+            self.entry = self.entry._replace(fields=self.message.to_fields(origin))
 
     def peek(self) -> Event:
         """The event, for code that will not change it."""
@@ -76,11 +112,8 @@ class Delivery:
 
     def event(self) -> Event:
         """A fresh event each time, since a handler may change its data."""
-        assert self.message is not None
         event, self._unused_event = self._unused_event, None
-        if event is None or self.attempt != 1:
-            return self.message.to_event(self.group.stream.name, self.attempt)
-        return event
+        return self._new_event() if event is None or self.attempt != 1 else event
 
     @property
     def place(self) -> tuple[int, int, int]:
@@ -99,10 +132,21 @@ class Delivery:
         return sum(map(len, self.entry.fields))
 
     @property
+    def tenant(self) -> str:
+        return self.message.tenant if self.message else ""
+
+    @cached_property
     def key(self) -> bytes:
+        """Scoped by its tenant."""
         if self.message:
-            return self.message.key.encode()
-        return codec.order_key(self.group.stream, self.entry.fields)
+            return codec.scoped_key(self.message.key, self.message.tenant)
+        return codec.order_key(self.group.stream, self.entry)
+
+    @property
+    def namespace(self) -> str:
+        """Within what its business ID is unique, apart from its group and type. Usually empty."""
+        source = self.message.source if self.message and self.message.id_is_per_source else ""
+        return f"\0{self.tenant}\0{source}" if source or self.tenant else ""
 
     @property
     def applies_anyway(self) -> bool:
@@ -112,12 +156,20 @@ class Delivery:
     @cached_property
     def identity(self) -> str:
         """The same for every copy of an event, whatever entry ID a resend gives it."""
+        return self.identity_within(self.namespace)
+
+    def identity_within(self, namespace: str) -> str:
         group, message = self.group, self.message
         if message is None:
             content = [str(self.place), hash128(b"\0".join(self.entry.fields))]
         else:
             content = [message.id, message.type, message.key, message.business_id, message.data]
-        return hash128("\0".join([*group.stored_as, *content]).encode())
+        return hash128(("\0".join([*group.stored_as, *content]) + namespace).encode())
+
+    @property
+    def had_no_namespace(self) -> bool:
+        """Release 0.1.0 ignored the source and tenant of other producers, and filed them so."""
+        return bool(self.namespace) and self.origin is None
 
     @cached_property
     def queue(self) -> int:

@@ -15,7 +15,6 @@ from streams_app.consumer.failure import Failure
 from streams_app.consumer.outcome import Kind, Outcome, already_applied, dead, retrying, waiting
 from streams_app.consumer.overtaking import was_overtaken
 from streams_app.consumer.user_code import Call, Caller, OwnWrites, UserCodeFailed
-from streams_app.core import middleware
 from streams_app.core.declarations import Handler, matches
 from streams_app.db import catalog
 from streams_app.db.connections import close_connections
@@ -80,23 +79,23 @@ class Executor:
         return None
 
     def _apply(self, handler: Handler, run: Run) -> None:
-        # Otherwise the unique index decides. It cannot see a row under a handler's old types.
+        # Otherwise the unique index decides. It cannot see a row that was filed another way.
         must_look = handler.once_per is not None or not handler.atomic
+        must_look = must_look or any(delivery.had_no_namespace for delivery in run)
         if must_look and not run[0].applies_anyway and dedup.find(run):
             raise _AlreadyApplied
-        call, events = Call(run), [delivery.event() for delivery in run]
-        function = partial(call.invoke, handler.function, events if handler.batch else events[0])
-        parents = [delivery.message.traceparent for delivery in run if delivery.message]
-        given = middleware.HandlerRun(run[0].group.name, events, parents)
-        wrapped = middleware.compose(given, function)
+        call = Call(run)
+        function = partial(
+            call.invoke, handler.function, list(call.events) if handler.batch else call.events[0]
+        )
         if handler.atomic:
             first = partial(_insert_dedup_rows, run, handler.timeout)
             writes = OwnWrites(first, partial(dedup.find, run), partial(key_queue.resolve, run))
-            self.caller.call(call, wrapped, writes)
+            self.caller.call(call, function, writes)
         else:
             connection = connections[self.caller.alias]
             dialect_of(connection).restore_session(connection)
-            self.caller.call(call, wrapped, None)
+            self.caller.call(call, function, None)
             self._record_success(run)
 
     def _record_success(self, run: Run) -> None:
@@ -136,6 +135,8 @@ def _repeated(run: Run) -> Outcome | Split | None:
         return Split([d for d in run if d in repeats], [d for d in run if d not in repeats])
     if len(run) > 1 or not found:
         return _halves(run)
+    if found[run[0]].version > run[0].version:  # Only that code can compare the two.
+        return _for_newer_worker(run[0], found[run[0]].version)
     conflict = Conflict(
         f"This business ID was already applied with different data, by event "
         f"{found[run[0]].event_id}. Replaying this event applies it anyway."
@@ -170,9 +171,15 @@ def _if_overtaken(delivery: Delivery) -> Outcome | None:
     return dead(delivery, Failure.of(error, delivery), call_on_dead=False, **kept)
 
 
-def _put_off(delivery: Delivery, reason: str) -> Outcome:
+def _put_off(delivery: Delivery, reason: str, waits_for: str | None = None) -> Outcome:
     note = (delivery.row and delivery.row.error) or f"Waiting, because {reason}."
-    return waiting([delivery], random.uniform(1, 3), f"because {reason}", error=note)
+    wait = random.uniform(1, key_queue.LONGEST_PUT_OFF)
+    return waiting([delivery], wait, f"because {reason}", waits_for, error=note)
+
+
+def _for_newer_worker(delivery: Delivery, version: int) -> Outcome:
+    reason = f"it needs a worker whose code declares version {version} of its type"
+    return _put_off(delivery, reason, FailedEvent.Wait.NEWER_WORKER)
 
 
 def _rival_is_busy(delivery: Delivery) -> Outcome:
@@ -194,6 +201,8 @@ def _without_handler(delivery: Delivery) -> Outcome:
     if delivery.error is not None:
         return dead(delivery, Failure.of(delivery.error, delivery), call_on_dead=False)
     assert delivery.message is not None and delivery.row is not None
+    if delivery.is_too_new:
+        return _for_newer_worker(delivery, delivery.version)
     if matches(delivery.message.type, catalog.wanted_types(delivery.group)):
         reason = "this worker's code has no handler for its type. If none will, run migrate"
         return _put_off(delivery, reason)

@@ -82,6 +82,6 @@ def _place(frame: FrameType, line: int, handler_package: str) -> str:
 def _payloads(delivery: Delivery) -> list[Any]:
     if delivery.message:
         with suppress(InvalidEvent):
-            event = delivery.event()
-            return [event.data, event.previous]
+            event = delivery.message.to_event(delivery.group.stream.name)
+            return [event.data, event.previous, event.headers]
     return []

@@ -14,6 +14,7 @@ from streams_app.consumer.failure import Failure
 from streams_app.core import chunks, clock, codec
 from streams_app.core.entries import Fields
 from streams_app.core.hashing import hash64
+from streams_app.core.message import wire_time
 from streams_app.core.text import printable, shorten
 from streams_app.db import inbox
 from streams_app.db.clock import DatabaseNow, database_now
@@ -26,6 +27,8 @@ from streams_app.models import FailedEvent
 State, Claim = FailedEvent.State, FailedEvent.Run
 UNCLAIMED = {"owner": "", "run": Claim.NONE.value, "waits_for": None}
 HISTORY_KEPT = 20
+LONGEST_PUT_OFF = 3.0
+"""Seconds that an event waits when it needs another worker."""
 _APPEND_TRIES = 5
 _NEW_ROW = {
     **dict.fromkeys(["edited_fields", "run", "decided_by", "cause", "error", "traceback"], ""),
@@ -49,7 +52,10 @@ def waiting(alias: str, ids: Iterable[int]) -> QuerySet[FailedEvent]:
 def find(deliveries: Sequence[Delivery]) -> tuple[set[str], set[int]]:
     """The identities that have a row, and the queues that are occupied."""
     alias = deliveries[0].group.options.using
-    stored = inbox.select_stored(alias, [delivery.identity for delivery in deliveries])
+    names = {delivery.identity: delivery.identity for delivery in deliveries}
+    earlier = [(d.identity_within(""), d.identity) for d in deliveries if d.had_no_namespace]
+    found = inbox.select_stored(alias, [*names, *dict(earlier)])
+    stored = {own for name, own in [*names.items(), *earlier] if name in found}
     return stored, set(inbox.select_occupied(alias, list({d.queue for d in deliveries})))
 
 
@@ -74,12 +80,13 @@ def describing_columns(delivery: Delivery) -> dict[str, Any]:
         event_id, event_type, key, business_id = message[:4]
     else:
         event_id = event_type = business_id = ""
-        key = shorten(printable(delivery.key.decode(errors="backslashreplace")), 255)
+        key = printable(delivery.key.decode().partition("\0")[0])[:255]
     return {
         "event_id": event_id,
         "type": event_type,
         "key": key,
         "business_id": business_id,
+        "tenant": delivery.tenant,
         "key_hash": hash64(key),
         "business_hash": hash64(business_id),
     }
@@ -108,7 +115,7 @@ def _new_row(delivery: Delivery) -> dict[str, Any]:
 
 
 def with_history(row: FailedEvent | None, attempt: int | None, text: str, by: str) -> str:
-    note = {"time": codec.wire_time(clock.now()), "attempt": attempt, "by": by}
+    note = {"time": wire_time(clock.now()), "attempt": attempt, "by": by}
     history = [*(row.attempt_history() if row else []), {**note, "text": shorten(text, 300)}]
     return json.dumps(history[-HISTORY_KEPT:])
 
@@ -258,6 +265,17 @@ def promote(alias: str, queues: Iterable[int | None], *, keep_turn: bool = False
     """
     found = inbox.select_occupied(alias, [queue for queue in set(queues) if queue is not None])
     _make_due(alias, list(filter(None, found.values())), keep_turn)
+
+
+def hurry_for_new_code(alias: str, stream: str, group: str) -> None:
+    """An older worker may just have put off what this one can handle."""
+    soon = (DatabaseNow(), DatabaseNow(LONGEST_PUT_OFF))
+    rows = rows_on(alias).filter(stream=stream, group=group, due_at__range=soon, run=Claim.NONE)
+    ids = rows.filter(waits_for=FailedEvent.Wait.NEWER_WORKER).values_list("id", flat=True)
+    for some in chunks.in_chunks(list(ids)):
+        waiting(alias, some).filter(run=Claim.NONE).exclude(due_at=None).update(
+            due_at=DatabaseNow()
+        )
 
 
 def promote_stranded(alias: str, stream: str, group: str, after: int, deadline: float) -> int:

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from django.db import connections
 
-from streams_app.conf import get_settings
 from streams_app.consumer.delivery import Delivery
 from streams_app.core import codec
 from streams_app.core.declarations import Group
@@ -28,7 +27,7 @@ def delivery_of(
 ) -> Delivery:
     """As if the row had come from Redis at that place."""
     origin = token and codec.origin_text(token, row.id)
-    fields = row.to_message().to_fields(get_settings().source, origin)
+    fields = row.to_message().to_fields(origin)
     return Delivery(group, Entry(partition, to_entry_id(position), fields))
 
 

@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import CharField, Exists, OuterRef, Q, QuerySet, Value
+from django.db.models.functions import Coalesce
+from django.db.models.lookups import Exact
 
 from streams_app.conf import get_settings
 from streams_app.core import clock
 from streams_app.core.declarations import registry
 from streams_app.models import FailedEvent, ProcessedEvent
+from streams_app.models.fields import TENANT
 
 
 def was_overtaken(alias: str) -> Q:
@@ -21,6 +24,7 @@ def was_overtaken(alias: str) -> Q:
     )
     later = ProcessedEvent.objects.using(alias).filter(
         ~Exists(earlier),
+        Exact(TENANT, Coalesce(OuterRef("tenant"), Value(""), output_field=CharField())),
         key_hash=OuterRef("key_hash"),
         stream=OuterRef("stream"),
         group=OuterRef("group"),

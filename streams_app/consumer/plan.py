@@ -35,13 +35,14 @@ class Subscription:
 
     def wants(self, delivery: Delivery) -> bool:
         message = delivery.message
-        if message and message.for_group not in ("", delivery.group.stored_name):
+        if message and message.context.for_group not in ("", delivery.group.stored_name):
             return False
         if message is None or (delivery.handler and self.start is None):
             return True
         if self.start is not None and self.start.is_after(delivery):
             return False
-        return bool(delivery.handler or delivery.error) or matches(message.type, self.other_types)
+        is_ours = delivery.handler or delivery.error or delivery.is_too_new
+        return bool(is_ours) or matches(message.type, self.other_types)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +153,10 @@ def _take_burst(run: Run, waiting: deque[Delivery]) -> None:
 
 
 def batched(deliveries: Sequence[Delivery]) -> list[Run]:
-    """A batch passes over other events, but never over one with any of its own keys."""
+    """A batch passes over other events, but never over one with any of its own keys.
+
+    It has one tenant, so that a middleware can switch to that tenant's schema.
+    """
     runs, waiting = [], deque(deliveries)
     while waiting:
         first = waiting.popleft()
@@ -162,12 +166,13 @@ def batched(deliveries: Sequence[Delivery]) -> list[Run]:
         size = first.handler and first.handler.batch
         if not size or not (fact := _fact(first)):
             continue
-        size = min(size, first.batch_limit or size)
+        size, tenant = min(size, first.batch_limit or size), first.tenant
         facts, passed, passed_keys = {fact}, Run(), set[bytes]()
         while waiting and len(run) < size:
             other = waiting.popleft()
             limit = min(size, other.batch_limit or size)
-            fact = _fact(other) if other.handler is first.handler and len(run) < limit else None
+            fits = other.handler is first.handler and len(run) < limit and other.tenant == tenant
+            fact = _fact(other) if fits else None
             if fact and fact not in facts and not (passed_keys and other.key in passed_keys):
                 run.append(other)
                 facts.add(fact)

@@ -1,11 +1,13 @@
 """Tell of a committed outcome: one count, log line and signal."""
 
 import logging
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 
 from streams_app import signals
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outcome import Kind, Outcome
+from streams_app.core.declarations import registry
 from streams_app.core.text import printable
 from streams_app.db import counters
 
@@ -21,6 +23,10 @@ SIGNALS = {
 }
 _LEVELS = {Kind.SKIPPED: logging.DEBUG, Kind.RETRYING: logging.WARNING, Kind.DEAD: logging.ERROR}
 
+_MOST_UNHANDLED_TYPES = 100
+_unhandled: defaultdict[str, set[str]] = defaultdict(set)
+"""By stream, the types that this process has logged."""
+
 print_plainly: Callable[[str], None] | None = None
 """Set while the log is our own console. A log record costs 3% of a quick handler's time."""
 
@@ -31,6 +37,8 @@ def report(outcome: Outcome) -> None:
         return
     group = deliveries[0].group
     counters.add(*group.stored_as, kind, len(deliveries))
+    if kind is Kind.SKIPPED:
+        _count_unhandled(deliveries)
     level = _LEVELS.get(kind, logging.INFO)
     if logger.isEnabledFor(level):
         _log(outcome, level)
@@ -43,6 +51,20 @@ def report(outcome: Outcome) -> None:
             signal.send_robust(
                 group.stream.name, group=group.name, event=event, error=error, duration=duration
             )
+
+
+def _count_unhandled(skipped: Sequence[Delivery]) -> None:
+    """A type that no group here handles may be a producer's mistake, which nobody would notice."""
+    group = skipped[0].group
+    stream, known = group.stream.name, _unhandled[group.stream.name]
+    for name, count in Counter(d.message.type for d in skipped if d.message).items():
+        if any(other.handler_for(name) for other in registry.groups_of(stream)):
+            continue
+        if name not in known and len(known) < _MOST_UNHANDLED_TYPES:
+            known.add(name)
+            logger.info("No group here handles the type %s of stream %s", ascii(name), stream)
+        shown = name if name in known else "(other types)"
+        counters.add(*group.stored_as, counters.UNHANDLED, count, shown)
 
 
 def _log(outcome: Outcome, level: int) -> None:

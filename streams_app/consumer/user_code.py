@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from contextvars import Context
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from django.db import OperationalError, connections, transaction
 
 from streams_app.consumer.delivery import Run
 from streams_app.consumer.failure import Failure
+from streams_app.core import context, middleware
 from streams_app.db.connections import close, close_connections
 from streams_app.db.errors import DATABASE_ERRORS
 from streams_app.db.sqlite import is_busy
@@ -37,7 +38,7 @@ _CLOSED = (
     "The handler called connection.close() or connections.close_all(), which rolled its "
     "transaction back. Remove the call, or give the handler atomic=False."
 )
-_HOOK_FAILED = "%s committed, but its on_commit hook failed:\n%s"
+_HOOK_FAILED = "%s committed, but then an on_commit hook or a middleware failed:\n%s"
 
 
 class UserCodeFailed(Exception):
@@ -64,6 +65,13 @@ class Call:
         self.handler = run[0].handler
         self.is_on_dead = is_on_dead
         self.thread = threading.current_thread()
+        self.events = [delivery.event() for delivery in run]
+
+    def through_middleware(self, function: Callable[[], None]) -> None:
+        context.set_causes(self.events)
+        messages = [delivery.message for delivery in self.run if delivery.message]
+        given = middleware.HandlerRun(self.run[0].group.name, self.events, messages)
+        middleware.call(middleware.installed().handle, given, function)
 
     def invoke(self, function: Callable[..., Any], *arguments: Any) -> None:
         result = function(*arguments)
@@ -92,13 +100,28 @@ def _keep_open() -> None:
 
 
 def _base_context(alias: str) -> Context:
-    context = Context()
-    context.run(handler_alias.set, alias)
+    base = Context()
+    base.run(handler_alias.set, alias)
     # Django keeps cache clients in the context, so each event would otherwise connect anew.
     for name in caches.settings:
         with suppress(Exception):
-            context.run(caches.__getitem__, name)
-    return context
+            base.run(caches.__getitem__, name)
+    return base
+
+
+def _require_committable(connection: Any, call: Call, writes: OwnWrites, *, nested: bool) -> None:
+    if transaction_is_doomed(connection):
+        raise NotCommitted(_CANNOT_COMMIT)
+    if connection.errors_occurred and not writes.are_intact():
+        raise NotCommitted("The database rolled back in the middle of the handler.")
+    if nested and connection.features.can_defer_constraint_checks:
+        connection.check_constraints()
+    if call.abandoned:
+        raise Abandoned
+
+
+def _log_late_error(call: Call, error: BaseException) -> None:
+    logger.error(_HOOK_FAILED, call.handler.name, Failure.of(error, call.run[0]).traceback)
 
 
 class Caller:
@@ -146,30 +169,33 @@ class Caller:
         nested, committed = connection.in_atomic_block, list[None]()
         session, closed_by_user = None, False
         connection.close_if_unusable_or_obsolete = _keep_open
+
+        def run_and_commit() -> None:
+            nonlocal closed_by_user
+            # The middleware sees the commit, unless it has opened a block of its own inside ours.
+            with open_block.pop_all() if len(connection.atomic_blocks) == depth else nullcontext():
+                try:
+                    function()
+                finally:
+                    closed_by_user = connection.closed_in_transaction
+                _require_committable(connection, call, writes, nested=nested)
+                writes.last()
+
         try:
-            with transaction.atomic(using=self.alias):
+            with ExitStack() as open_block:
+                open_block.enter_context(transaction.atomic(using=self.alias))
                 # Ahead of the user's hooks, because a failing one raises after the commit.
                 connection.on_commit(lambda: committed.append(None))
                 writes.first(connection)
                 session, connection.errors_occurred = connection.connection, False
-                try:
-                    self._start_clock(call)
-                    function()
-                finally:
-                    closed_by_user = connection.closed_in_transaction
-                if closed_by_user or transaction_is_doomed(connection):
-                    raise NotCommitted(_CANNOT_COMMIT)
-                if connection.errors_occurred and not writes.are_intact():
-                    raise NotCommitted("The database rolled back in the middle of the handler.")
-                if nested and connection.features.can_defer_constraint_checks:
-                    connection.check_constraints()
-                if call.abandoned:
-                    raise Abandoned
-                writes.last()
+                depth = len(connection.atomic_blocks)
+                self._start_clock(call)
+                call.through_middleware(run_and_commit)
+            if not committed and not nested:
+                raise NotCommitted("A middleware rolled the handler's transaction back.")
         except USER_ERRORS as error:
             if committed:
-                text = Failure.of(error, call.run[0]).traceback
-                logger.error(_HOOK_FAILED, call.handler.name, text)
+                _log_late_error(call, error)
             elif session is None or isinstance(error, Superseded):
                 raise
             elif closed_by_user:
@@ -181,18 +207,26 @@ class Caller:
 
     def _in_autocommit(self, call: Call, function: Callable[[], None]) -> None:
         connection: Any = connections[self.alias]
-        nested = connection.in_atomic_block
+        nested, done = connection.in_atomic_block, False
+
+        def run() -> None:
+            nonlocal done
+            function()
+            done = connection.in_atomic_block == nested
+
         try:
             try:
                 self._start_clock(call)
-                function()
+                call.through_middleware(run)
             finally:
                 if left_open := not (nested or connection.autocommit or not connection.connection):
                     close(connection)
             if left_open:
                 raise NotCommitted("The handler switched autocommit off, and left it off.")
         except USER_ERRORS as error:
-            raise self.classify(call.run, error) from error
+            if not done or left_open:
+                raise self.classify(call.run, error) from error
+            _log_late_error(call, error)
 
     def classify(self, run: Run, error: BaseException, session: Any = None) -> BaseException:
         """Tell an outage from a failure of the user code that had `session` open."""

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, partial
@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
+from streams_app.core.event_types import EventType
 from streams_app.core.hashing import hash64
+from streams_app.core.schedules import Schedule
 from streams_app.event import Event
 
 MAX_NAME = 100
@@ -85,6 +87,17 @@ class StreamOptions:
     business_id_field: str | None = None
     key_field: str | None = None
     max_age: float | None = None
+    decoder: Callable[[dict[bytes, bytes]], Mapping[str, Any]] | None = None
+    event_types: dict[str, EventType] = field(default_factory=dict, compare=False)
+    schedules: list[Schedule] = field(default_factory=list, compare=False)
+
+    @property
+    def key_fields(self) -> list[str]:
+        """Of a flat entry. The first that it has is its key."""
+        return [name for name in (self.key_field, self.business_id_field) if name]
+
+    def event_type_of(self, cls: type) -> EventType | None:
+        return next((known for known in self.event_types.values() if known.cls is cls), None)
 
     @cached_property
     def reads_flat_entries(self) -> bool:
@@ -104,6 +117,8 @@ class Handler:
     on_dead: Callable[[Event, Exception], Any] | None
     rate: RateLimit | None = None
     debounce: float | None = None
+    typed: frozenset[str] = frozenset()
+    """The types that it names by their classes, and so gets instances of."""
 
     @property
     def name(self) -> str:
@@ -175,13 +190,17 @@ class Registry:
         self.streams: dict[str, StreamOptions] = {}
         self._groups: dict[tuple[str, str], Group] = {}
 
-    def add_stream(self, options: StreamOptions) -> None:
+    def add_stream(self, options: StreamOptions) -> StreamOptions:
         earlier = self.streams.setdefault(options.name, options)
         require(
             earlier == options,
             f"Stream {options.name!r} is declared twice with different options. "
             "Declare it once and import it.",
         )
+        return earlier
+
+    def schedules(self) -> list[Schedule]:
+        return [schedule for stream in self.streams.values() for schedule in stream.schedules]
 
     def options_of(self, stream: str) -> StreamOptions:
         """Announcements of dead letters quote errors, so they age as their own stream does."""

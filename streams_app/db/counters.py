@@ -11,17 +11,18 @@ from streams_app.db.aliases import home_alias
 from streams_app.models import Tally
 
 HOUR = 60
+UNHANDLED = "unhandled"
 _lock = threading.Lock()
-_unsaved: Counter[tuple[int, str, str, str]] = Counter()
+_unsaved: Counter[tuple[int, str, str, str, str | None]] = Counter()
 
 
 def this_minute() -> int:
     return int(time.time() // 60)
 
 
-def add(stream: str, group: str, outcome: str, count: int = 1) -> None:
+def add(stream: str, group: str, outcome: str, count: int = 1, type: str | None = None) -> None:
     with _lock:
-        _unsaved[this_minute(), stream, group, outcome] += count
+        _unsaved[this_minute(), stream, group, outcome, type] += count
 
 
 def save() -> None:
@@ -29,7 +30,7 @@ def save() -> None:
         batch = dict(_unsaved)
     rows = Tally.objects.using(home_alias())
     for key, count in batch.items():
-        named = dict(zip(("minute", "stream", "group", "outcome"), key, strict=True))
+        named = dict(zip(("minute", "stream", "group", "outcome", "type"), key, strict=True))
         row = rows.filter(**named).values_list("id", flat=True).first()
         if row is None:
             rows.create(count=count, **named)
@@ -61,3 +62,17 @@ def latest(outcome: str) -> list[tuple[str, str, datetime]]:
     return [
         (stream, group, datetime.fromtimestamp(last * 60, UTC)) for stream, group, last in found
     ]
+
+
+def unhandled() -> dict[tuple[str, str], int]:
+    """For each stream and type that no group handles, its events of the last day."""
+    rows = Tally.objects.using(home_alias()).filter(
+        outcome=UNHANDLED, minute__gt=this_minute() - 24 * HOUR
+    )
+    found: dict[tuple[str, str], int] = {}
+    for stream, type_, _, total in rows.values_list("stream", "type", "group").annotate(
+        Sum("count")
+    ):
+        # Each group counts the same events.
+        found[stream, type_ or ""] = max(found.get((stream, type_ or ""), 0), int(total))
+    return found

@@ -30,6 +30,8 @@ class DedupRow(NamedTuple):
     event_id: str
     attempt: int
     key_hash: int
+    tenant: str
+    version: int
 
 
 DEDUP_COLUMNS = " ".join([*DedupRow._fields, "stream", "group", "processed_at"])

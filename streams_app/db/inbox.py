@@ -55,7 +55,8 @@ class Queued(NamedTuple):
 def select_processed(alias: str, business_hashes: Iterable[int]) -> list[Any]:
     dialect = dialect_of(connection := connections[alias])
     columns = "business_hash scope_hash data_hash event_id type stream group"
-    select = f"SELECT {dialect.columns(columns)} FROM {PROCESSED} WHERE"
+    later = "COALESCE(tenant, '') AS tenant, COALESCE(version, 1) AS version"
+    select = f"SELECT {dialect.columns(columns)}, {later} FROM {PROCESSED} WHERE"
     return fetch_hot(connection, dialect.look_up(select, "business_hash", business_hashes))
 
 

@@ -10,7 +10,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-Params = Sequence[str | int]
+Params = Sequence[str | int | None]
 _IDLE, _COMMAND_OK, _TUPLES_OK = 0, 1, 2
 # This module uses private parts of psycopg, so any other release goes through Django's cursor.
 _KNOWN_RELEASES = ("3.2.", "3.3.")
@@ -47,6 +47,10 @@ def fetch(connection: Any, sql: str, params: Params) -> list[Any]:
     return loader.load_rows(0, result.ntuples, tuple)
 
 
+def _word(value: int | None) -> bytes:
+    return b"NULL" if value is None else b"%r" % value if type(value) is bool else b"%d" % value
+
+
 def _run(connection: Any, sql: str, params: Params) -> list[Any]:
     connection.close_if_health_check_failed()
     if connection.connection is None:
@@ -58,7 +62,7 @@ def _run(connection: Any, sql: str, params: Params) -> list[Any]:
         libpq = session.pgconn
         quote = psycopg.pq.Escaping(libpq).escape_literal
         literals = [
-            quote(p.encode()) if isinstance(p, str) else b"%r" % p if type(p) is bool else b"%d" % p
+            quote(p.encode()) if isinstance(p, str) else b"%d" % p if type(p) is int else _word(p)
             for p in params
         ]
         statement = sql.encode() % tuple(literals)

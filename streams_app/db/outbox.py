@@ -9,7 +9,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 from django.db.models import BooleanField
 from django.db.models.expressions import RawSQL
 
-from streams_app.core.codec import Message
+from streams_app.core.message import Stored
 from streams_app.db.dialect import Dialect
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import execute_hot, fetch, fetch_hot, insert_rows, numbers
@@ -21,13 +21,13 @@ LEASE = Lease._meta.db_table
 State = OutboxEvent.State
 LARGE_PAYLOAD = 4096
 _SENT_THROUGH = f"COALESCE((SELECT sent_through FROM {LEASE} WHERE name = 'relay'), 0)"
-_MESSAGE_COLUMNS = ["event_id", *Message._fields[1:]]
 
 
 @cache
 def _outbox_insert(dialect: Dialect) -> str:
-    rest = "stream created_at key_hash business_hash partitions state partition position"
-    columns = dialect.columns(" ".join([*_MESSAGE_COLUMNS, rest]))
+    about, place = "stream tenant created_at partitions", "state partition position"
+    rest = f"{about} key_hash business_hash correlation_hash {place}"
+    columns = dialect.columns(" ".join([*Stored._fields, rest]))
     return f"INSERT INTO {OUTBOX} ({columns}) VALUES {{}}"
 
 
@@ -51,14 +51,13 @@ def holds_relay_lease(alias: str, token: str) -> RawSQL:
 
 @cache
 def _ready_query(dialect: Dialect, limit: int) -> str:
-    size = f"{dialect.byte_length}(data) + {dialect.byte_length}(previous)"
+    texts = {"data": "data", "previous": "previous", "attributes": "COALESCE(attributes, '')"}
+    size = " + ".join(f"{dialect.byte_length}({text})" for text in texts.values())
     message = [
-        f"CASE WHEN {size} <= {LARGE_PAYLOAD} THEN {name} END AS {name}"
-        if name in ("data", "previous")
-        else f"COALESCE({name}, '') AS {name}"
-        if name == "for_group"
+        f"CASE WHEN {size} <= {LARGE_PAYLOAD} THEN {texts[name]} END AS {name}"
+        if name in texts
         else dialect.columns(name)
-        for name in _MESSAGE_COLUMNS
+        for name in Stored._fields
     ]
     columns = f"state, position, id, partitions, {', '.join(message)}, {size} AS size"
     partition = dialect.columns("partition")

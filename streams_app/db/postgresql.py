@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from streams_app.db import libpq
 from streams_app.db.dialect import (
@@ -27,7 +27,9 @@ _RUN_AGAIN_STATES = {"40P01", "40001"}
 _SETUP_STATES = {"42501", "42P01", "42703"}
 _IDLE, _LOCK = "idle_in_transaction_session_timeout", "lock_timeout"
 _IN_ERROR = 3
-_TYPES = ["bigint", "bigint", "bigint", "boolean", "text", "text", "text", "integer", "bigint"]
+_SQL_TYPES = {int: "bigint", bool: "boolean", str: "text"}
+_TYPES = [_SQL_TYPES[kind] for kind in get_type_hints(DedupRow).values()]
+_WIDTH = len(DEDUP_COLUMNS.split())
 _PREPARED = "streams_app_dedup"
 
 
@@ -56,7 +58,7 @@ def _read_session(connection: Any) -> _Session:
     is_pooled = session.info.backend_pid != pid
     keeps_prepared = not is_pooled and getattr(session, "prepare_threshold", 0) is None
     if prepares := is_workers and keeps_prepared:
-        values = ", ".join(f"${place}" for place in range(1, 13))
+        values = ", ".join(f"${place}" for place in range(1, _WIDTH + 1))
         execute(connection, f"PREPARE {_PREPARED} AS {_insert(f'VALUES ({values})')}")
     # The cast is how plain SQL can raise.
     same = f"CASE {PostgreSQL.server} WHEN {server:d} THEN '1' ELSE 'the server has changed' END"
@@ -85,13 +87,14 @@ def _dedup_insert(session: _Session, timeout: float, many: bool, as_script: bool
     """
     idle = idle_limit(timeout, session.idle)
     if as_script and not many:
-        insert = _insert(f"VALUES ({marks(12)})")
+        insert = _insert(f"VALUES ({marks(_WIDTH)})")
+        prepared = f"EXECUTE {_PREPARED} ({marks(_WIDTH)})"
         # Quicker than set_config, but Django's cursors take only one statement.
         check = session.server_check and f"SELECT WHERE NOT {session.server_check}; "
         return (
             f"{check}SET LOCAL {_IDLE} = {_milliseconds(idle)}; "
             f"SET LOCAL {_LOCK} = {_milliseconds(LOCK_WAIT)}; "
-            f"{f'EXECUTE {_PREPARED} ({marks(12)})' if session.has_prepared_insert else insert}; "
+            f"{prepared if session.has_prepared_insert else insert}; "
             f"SET LOCAL {_LOCK} = {_milliseconds(session.lock)}"
         )
     limits = f"{_set(_IDLE, idle)} || {_set(_LOCK, LOCK_WAIT)} <> ''"
@@ -99,7 +102,7 @@ def _dedup_insert(session: _Session, timeout: float, many: bool, as_script: bool
     restore = _set(_LOCK, session.lock)
     if not many:
         stamp = f"CASE WHEN {limits} THEN %s::bigint END"
-        return f"{_insert(f'VALUES ({marks(11)}, {stamp})')} RETURNING {restore}"
+        return f"{_insert(f'VALUES ({marks(_WIDTH - 1)}, {stamp})')} RETURNING {restore}"
     columns = ", ".join(f"unnest(%s::{kind}[])" for kind in _TYPES)
     rows = f"SELECT *, %s, %s, %s FROM (SELECT {columns}) AS batch WHERE (SELECT {limits})"
     return (

@@ -7,7 +7,7 @@ from typing import Any
 from django.db.models import Max
 
 from streams_app.core.declarations import Group, Handler, patterns_overlap, registry
-from streams_app.db import catalog, identity
+from streams_app.db import catalog, identity, schedules
 from streams_app.db.aliases import has_table, home_alias, outbox_aliases
 from streams_app.db.clock import database_now
 from streams_app.db.transactions import guarded_transaction
@@ -162,6 +162,7 @@ def record_declarations(groups: Iterable[Group], *, deploying: bool = False) -> 
     """Return the refusals. `deploying` says that this is the current release, even a rollback."""
     for stream in list(registry.streams.values()):
         catalog.record_stream(stream, stream.partitions)
+    schedules.record()
     records = recall()
     reasons = {group: refusal(group, records) for group in groups}
     for group in (group for group, reason in reasons.items() if reason is None):

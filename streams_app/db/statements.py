@@ -26,7 +26,7 @@ def execute(connection: Connection, sql: str, params: Sequence[Any] = ()) -> int
 
 
 def execute_hot(connection: Connection, sql: str, params: libpq.Params = ()) -> int:
-    """`execute` for hot paths, with only text, integers and booleans as parameters."""
+    """`execute` for hot paths, with only text, integers, booleans and None as parameters."""
     return (libpq.execute if libpq.is_possible(connection) else execute)(connection, sql, params)
 
 

@@ -8,7 +8,7 @@ from streams_app.models.control import (
     Tally,
 )
 from streams_app.models.inbox import DeadLetter, FailedEvent, ProcessedEvent
-from streams_app.models.outbox import Backfill, Lane, OutboxEvent, ScheduledEvent
+from streams_app.models.outbox import Backfill, Lane, OutboxEvent, ScheduledEvent, ScheduleState
 from streams_app.models.pages import Overview, PendingEntry, Timeline
 from streams_app.models.progress import AuditRecord, Checkpoint
 
@@ -28,6 +28,7 @@ __all__ = [
     "Overview",
     "PendingEntry",
     "ProcessedEvent",
+    "ScheduleState",
     "ScheduledEvent",
     "StreamRecord",
     "Tally",

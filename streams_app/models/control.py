@@ -125,6 +125,8 @@ class Tally(models.Model):
     stream = models.CharField(max_length=120)
     group = models.CharField(max_length=100, blank=True)
     outcome = models.CharField(max_length=20)
+    # Only for events of a type that no group handles.
+    type = models.CharField(max_length=255, null=True)  # noqa: DJ001
     count = models.BigIntegerField()
 
     class Meta:

@@ -2,6 +2,8 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from django.db import models
+from django.db.models.functions import Coalesce
+from django.utils.translation import gettext_lazy as _
 
 from streams_app.core import clock
 
@@ -9,6 +11,14 @@ if TYPE_CHECKING:
     Field = models.Field[Any, Any]
 else:
     Field = models.Field
+
+
+TENANT = Coalesce("tenant", models.Value(""))
+"""A row's tenant, or "". It is NULL in the rows of release 0.1.0."""
+
+
+def tenant_field() -> "models.CharField[Any, Any]":
+    return models.CharField(_("tenant"), max_length=255, null=True)
 
 
 class InstantField(Field):

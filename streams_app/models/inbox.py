@@ -6,7 +6,7 @@ from django.utils.translation import gettext_lazy as _
 
 from streams_app.core.codec import load_fields
 from streams_app.core.entries import Entry
-from streams_app.models.fields import InstantField
+from streams_app.models.fields import InstantField, tenant_field
 
 
 def retries_alone(failed_attempts: int, cause: str) -> bool:
@@ -32,6 +32,10 @@ class ProcessedEvent(models.Model):
     data_hash = models.BigIntegerField()
     key_hash = models.BigIntegerField()
     generated_id = models.BooleanField()
+    # These two allow NULL so that adding them rewrites no table.
+    tenant = tenant_field()
+    # The version of the data behind `data_hash`.
+    version = models.IntegerField(null=True)
 
     class Meta:
         verbose_name = _("processed event")
@@ -73,6 +77,7 @@ class FailedEvent(models.Model):
         DEBOUNCE = "debounce"
         RATE = "rate"
         BREAKER = "breaker"
+        NEWER_WORKER = "newer"
         # Chosen to probe its breaker; or let through one that had opened for bad events only.
         PROBE = "probe"
         TRIAL = "trial"
@@ -111,7 +116,8 @@ class FailedEvent(models.Model):
     crashes = models.IntegerField(default=0)
     apply_anyway = models.BooleanField(default=False)
     first_dead_at = InstantField(null=True)
-    # These four allow NULL so that adding them rewrites no table.
+    # These five allow NULL so that adding them rewrites no table.
+    tenant = tenant_field()
     snoozes = models.IntegerField(_("snoozes"), null=True)
     waits_for = models.CharField(max_length=8, choices=Wait, null=True)  # noqa: DJ001
     # It had to wait as part of a split batch of this size, and must not join a larger one.

@@ -1,13 +1,15 @@
+import json
 from datetime import datetime
 from typing import ClassVar
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from streams_app.conf import get_settings
 from streams_app.core import clock
-from streams_app.core.codec import Message
 from streams_app.core.entries import position_instant, to_entry_id
-from streams_app.models.fields import InstantField
+from streams_app.core.message import Context, Message, Stored
+from streams_app.models.fields import InstantField, tenant_field
 
 
 class OutboxEvent(models.Model):
@@ -33,8 +35,10 @@ class OutboxEvent(models.Model):
     data = models.TextField(_("data"))
     previous = models.TextField(_("previous values"), blank=True)
     traceparent = models.CharField(max_length=255, blank=True)
-    # The stored name of the only group that gets it. NULL so that adding it rewrote no table.
-    for_group = models.CharField(max_length=100, null=True)  # noqa: DJ001
+    # These three allow NULL so that adding them rewrites no table.
+    attributes = models.TextField(null=True)  # noqa: DJ001
+    tenant = tenant_field()
+    correlation_hash = models.BigIntegerField(null=True)
     key_hash = models.BigIntegerField()
     business_hash = models.BigIntegerField()
     # What the producer declared, for a relay that does not know the stream.
@@ -61,6 +65,7 @@ class OutboxEvent(models.Model):
             ),
             models.Index(fields=["key_hash"], name="streams_outbox_key"),
             models.Index(fields=["business_hash"], name="streams_outbox_business"),
+            models.Index(fields=["correlation_hash"], name="streams_outbox_chain"),
         )
 
     def __str__(self) -> str:
@@ -76,8 +81,11 @@ class OutboxEvent(models.Model):
             return None
         return clock.to_datetime(position_instant(self.first_position))
 
+    def to_context(self) -> Context:
+        return Context.of(json.loads(self.attributes or "{}"), self.traceparent)
+
     def to_message(self) -> Message:
-        return Message(
+        return Stored(
             self.event_id,
             self.type,
             self.key,
@@ -86,8 +94,8 @@ class OutboxEvent(models.Model):
             self.data,
             self.previous,
             self.traceparent,
-            self.for_group or "",
-        )
+            self.attributes or "",
+        ).to_message(get_settings().source)
 
 
 class ScheduledManager(models.Manager["ScheduledEvent"]):
@@ -154,3 +162,18 @@ class Backfill(models.Model):
 
     def __str__(self) -> str:
         return f"after {self.after}"
+
+
+class ScheduleState(models.Model):
+    """How far a schedule has come."""
+
+    id = models.BigAutoField(primary_key=True)
+    identity = models.BigIntegerField(unique=True)
+    # No tick up to here is owed.
+    published_through = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"through {self.published_through}"

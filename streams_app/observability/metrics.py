@@ -59,6 +59,14 @@ def _gauge(name: str, text: str, labels: list[str], samples: list[Any]) -> Gauge
     return family
 
 
+def _buckets() -> list[float]:
+    """From a quarter of a millisecond to the longest timeout."""
+    timeouts = [handler.timeout for group in registry.groups() for handler in group.handlers]
+    longest = max(timeouts, default=300.0)
+    steps = [round(step * 10.0**power, 6) for power in range(-4, 6) for step in (2.5, 5, 10)]
+    return [*(step for step in steps if step < longest), longest]
+
+
 class StatusCollector(Collector):
     """The figures of `stream_status`, read at each scrape. Every process reports the same."""
 
@@ -90,6 +98,9 @@ class StatusCollector(Collector):
             yield _gauge(name, text, ["stream"], [(s.name, getattr(s, field)) for s in streams])
         ages: list[Any] = [(stream.name, stream.unsent_age or 0) for stream in streams]
         yield _gauge("outbox_age_seconds", "Age of the oldest unsent event", ["stream"], ages)
+        unhandled = [(s.name, *pair) for s in streams for pair in s.unhandled.items()]
+        text = "Events of the last day whose type no group handles"
+        yield _gauge("unhandled", text, ["stream", "type"], unhandled)
         for name, (field, text) in _GROUP_GAUGES.items():
             yield _gauge(
                 name, text, labels, [(g.stream, g.name, getattr(g, field)) for g in groups]
@@ -129,7 +140,9 @@ class Metrics:
         self.children = Totals()
         by_group = ["stream", "group"]
         self._events = Counter("streams_events", "Outcomes", [*by_group, "outcome"])
-        self._seconds = Histogram("streams_handler_seconds", "Time to apply an event", by_group)
+        self._seconds = Histogram(
+            "streams_handler_seconds", "Time to apply an event", by_group, buckets=_buckets()
+        )
         self._sent = Counter("streams_sent", "Events sent to Redis", ["stream"])
         self._losses = Counter("streams_losses", "Times that Redis had lost data", ["stream"])
         self._resent = Counter("streams_resent", "Events queued for resending", ["stream"])

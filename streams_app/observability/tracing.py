@@ -1,72 +1,93 @@
 """OpenTelemetry: the publisher's trace continues in the handler. Active once a provider is set."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from streams_app.core import middleware
+from streams_app.core.message import Message
+from streams_app.core.middleware import CallNext, HandlerRun, Publication
 from streams_app.core.text import printable, scrub, shorten
-from streams_app.event import Event
+from streams_app.errors import Snooze
 
 _propagator = TraceContextTextMapPropagator()
 
 
-def install() -> None:
-    middleware.current_traceparent = _current_traceparent
-    middleware.around_handlers.insert(0, _trace_handler)
+def _is_off() -> bool:
+    return isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
-def _current_traceparent() -> str:
-    if trace.get_current_span() is trace.INVALID_SPAN:
-        return ""
-    carrier: dict[str, str] = {}
-    _propagator.inject(carrier)
-    return carrier.get("traceparent", "")
+def _parent(message: Message) -> Context:
+    context = message.context
+    return _propagator.extract(
+        {"traceparent": context.traceparent, "tracestate": context.tracestate}
+    )
 
 
-def _trace_handler(run: middleware.HandlerRun, call_next: Callable[[], None]) -> None:
-    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-        call_next()
-    else:
-        with _span(*run):
-            call_next()
+class Tracing:
+    """The outermost middleware."""
+
+    def publish(self, publication: Publication, call_next: CallNext) -> None:
+        if _is_off():
+            return call_next()
+        with _span("send", publication.stream, publication.messages, kind=trace.SpanKind.PRODUCER):
+            _propagator.inject(publication.trace)
+            return call_next()
+
+    def handle(self, run: HandlerRun, call_next: CallNext) -> None:
+        if _is_off():
+            return call_next()
+        parents = [_parent(message) for message in run.messages if message.context.traceparent]
+        causes = [trace.get_current_span(parent).get_span_context() for parent in parents]
+        with _span(
+            "process",
+            run.events[0].stream,
+            run.messages,
+            kind=trace.SpanKind.CONSUMER,
+            # A batch has many causes, so it continues none.
+            context=parents[0] if parents and len(run.messages) == 1 else None,
+            links=[trace.Link(cause) for cause in causes],
+        ) as span:
+            span.set_attribute("messaging.consumer.group.name", run.group)
+            return call_next()
 
 
 @contextmanager
-def _span(group: str, events: Sequence[Event], traceparents: Sequence[str]) -> Iterator[None]:
-    parents = [_propagator.extract({"traceparent": text}) for text in traceparents if text]
-    stream, single = events[0].stream, len(events) == 1
+def _span(
+    operation: str, stream: str, messages: Sequence[Message], **options: Any
+) -> Iterator[trace.Span]:
     attributes: dict[str, str | int] = {
         "messaging.system": "redis",
-        "messaging.operation.type": "process",
+        "messaging.operation.name": operation,
+        "messaging.operation.type": operation,
         "messaging.destination.name": stream,
-        "messaging.consumer.group.name": group,
     }
-    if single:
-        attributes |= {
-            "messaging.message.id": events[0].id,
-            "cloudevents.event_type": events[0].type,
-        }
+    if len(messages) > 1:
+        attributes["messaging.batch.message_count"] = len(messages)
     else:
-        attributes["messaging.batch.message_count"] = len(events)
-    # A batch has many causes, so it links to them all and continues none.
-    causes = [] if single else [trace.get_current_span(p).get_span_context() for p in parents]
+        attributes["messaging.message.id"] = messages[0].id
+        attributes["cloudevents.event_type"] = messages[0].type
+        if chain := messages[0].context.correlation_id:
+            attributes["messaging.message.conversation_id"] = chain
     with trace.get_tracer("streams_app").start_as_current_span(
-        f"process {stream}",
-        context=parents[0] if single and parents else None,
-        kind=trace.SpanKind.CONSUMER,
+        f"{operation} {stream}",
         attributes=attributes,
-        links=[trace.Link(cause) for cause in causes],
         # OpenTelemetry would record the error's text as it is, sensitive values and all.
         record_exception=False,
         set_status_on_exception=False,
+        **options,
     ) as span:
         try:
-            yield
+            yield span
+        except Snooze:
+            raise
         except Exception as error:
-            text = scrub(f"{type(error).__name__}: {error}", *(event.data for event in events))
+            events = [message.to_event(stream) for message in messages]
+            payloads = [[event.data, event.previous, event.headers] for event in events]
+            text = scrub(f"{type(error).__name__}: {error}", *payloads)
             span.set_attribute("error.type", type(error).__name__)
             span.set_status(trace.StatusCode.ERROR, shorten(printable(text), 500))
             raise

@@ -7,15 +7,17 @@ from typing import Any
 
 from django.db import connections, router
 
-from streams_app.core import codec
+from streams_app.core.chunks import CHUNK
 from streams_app.core.declarations import Group
 from streams_app.core.hashing import hash64
+from streams_app.core.jsontext import encode_json
+from streams_app.core.message import Context
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error
 from streams_app.db.transactions import guarded_transaction
 from streams_app.models import Backfill
 from streams_app.outbox import write
 from streams_app.tracking.fitting import row_message
-from streams_app.tracking.rows import CHUNK, all_rows, in_key_order, locked
+from streams_app.tracking.rows import all_rows, in_key_order, locked
 from streams_app.tracking.tracker import Tracker
 from streams_app.tracking.values import plain
 
@@ -29,6 +31,7 @@ class Backfiller:
     def __init__(self, tracker: Tracker, group: Group | None) -> None:
         self.tracker = tracker
         self.for_group = group.stored_name if group else ""
+        self.context = Context(for_group=self.for_group)
         self.alias = router.db_for_write(tracker.model)
         self.pks = in_key_order(all_rows(tracker.model, self.alias)).values_list("pk", flat=True)
         self.identity = hash64(f"{tracker}\0{self.for_group}")
@@ -63,9 +66,9 @@ class Backfiller:
         messages = [
             row_message(tracker.type_of("snapshot"), r.key, tracker.data_of(r)) for r in rows
         ]
-        addressed = [message._replace(for_group=self.for_group) for message in messages]
+        addressed = [message._replace(context=self.context) for message in messages]
         write.insert(self.alias, tracker.stream, addressed)
-        cursor.after = codec.encode_json(plain(pks[-1]))
+        cursor.after = encode_json(plain(pks[-1]))
         cursor.published += len(messages)
         cursor.save()
         return True

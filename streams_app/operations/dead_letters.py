@@ -24,10 +24,15 @@ Progress = Callable[[int], object]
 CHUNK = 500
 
 
+def spellings(term: str) -> set[str]:
+    """As typed, and without the spaces or quotes that come with copying."""
+    text = term.encode(errors="replace").decode()
+    return {text, text.strip(), text.strip().strip("\"'")}
+
+
 def about(term: str) -> Q:
     """Rows with this business ID or key, in any of our tables."""
-    text = term.encode(errors="replace").decode()
-    hashes = {hash64(text), hash64(text.strip()), hash64(text.strip().strip("\"'"))}
+    hashes = set(map(hash64, spellings(term)))
     return Q(business_hash__in=hashes) | Q(key_hash__in=hashes)
 
 

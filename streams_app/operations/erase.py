@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from django.db.models import F, QuerySet
+from django.db.models.lookups import Exact
 from django.utils.crypto import salted_hmac
 
 from streams_app.broker import Broker, KeyState, StreamKey
 from streams_app.consumer import key_queue
 from streams_app.core import clock, codec
+from streams_app.core.chunks import in_chunks
 from streams_app.core.declarations import matches, registry
 from streams_app.core.entries import to_entry_id, to_position
 from streams_app.core.hashing import hash64
@@ -19,10 +21,10 @@ from streams_app.db import catalog
 from streams_app.db.aliases import candidate_aliases, has_table, outbox_aliases
 from streams_app.errors import Refused
 from streams_app.models import FailedEvent, Lane, OutboxEvent, ProcessedEvent
+from streams_app.models.fields import TENANT
 from streams_app.operations import payloads, tail
 from streams_app.operations.actions import Action
 from streams_app.operations.status import all_streams
-from streams_app.tracking.rows import chunks
 
 ERASED = "(erased)"
 _PASSES, _TIME_TO_LAND = 5, 1.0
@@ -48,17 +50,31 @@ class Findings:
 
 
 class Eraser:
-    def __init__(self, broker: Broker, key: str, streams: Sequence[str]) -> None:
+    def __init__(self, broker: Broker, key: str, streams: Sequence[str], tenant: str = "") -> None:
         """With no `streams`, it covers all."""
         self.broker = broker
         self.key = key
+        self.tenant = tenant
         self.streams = [name for stream in streams for name in (stream, f"{stream}:dlq")]
         # Asked first, so that a database that is down is an error and not left out.
         self.aliases = [alias for alias in candidate_aliases() if has_table(alias)]
         self.aliases = [alias for alias in outbox_aliases() if alias in self.aliases]
         self._records = list(catalog.group_records())
 
+    def other_tenants(self) -> list[str]:
+        """Some of those that have the same key, which may be another person's."""
+        found = {
+            tenant
+            for alias in self.aliases
+            for model in (OutboxEvent, FailedEvent, ProcessedEvent)
+            for tenant in self._of_key(model, alias).values_list(TENANT, flat=True).distinct()[:10]
+        }
+        return sorted(found - {self.tenant, ""})
+
     def _rows(self, model: Any, alias: str) -> "QuerySet[Any]":
+        return self._of_key(model, alias).filter(Exact(TENANT, self.tenant))
+
+    def _of_key(self, model: Any, alias: str) -> "QuerySet[Any]":
         rows = model._base_manager.using(alias).filter(key_hash=hash64(self.key))
         rows = rows.filter(stream__in=self.streams) if self.streams else rows
         return rows.exclude(business_id=ERASED)
@@ -70,7 +86,7 @@ class Eraser:
             for partition in partitions if not self.streams or stream in self.streams else ():
                 key, found = StreamKey(self.broker, stream, partition), []
                 for entry in tail.between([key], "-", "+"):
-                    if codec.order_key(options, entry.fields) == self.key.encode():
+                    if codec.order_key(options, entry) == codec.scoped_key(self.key, self.tenant):
                         message = payloads.read(stream, entry)
                         names = (message.type, message.id) if message else ("", entry.id)
                         found.append((to_position(entry.id), *names))
@@ -159,6 +175,8 @@ class Eraser:
                 business_id=ERASED,
                 data="{}",
                 previous="",
+                attributes=None,
+                correlation_hash=None,
                 state=State.ERASED,
                 partition=0,
                 position=now,
@@ -167,7 +185,7 @@ class Eraser:
             self._rows(ProcessedEvent, alias).update(business_id=ERASED)
         for _, key, entries in self._entries():
             groups = key.inspect().groups
-            for positions in chunks([position for position, *_ in entries]):
+            for positions in in_chunks([position for position, *_ in entries]):
                 for group in groups:
                     key.call("XACK", group, *map(to_entry_id, positions))
                 key.delete(positions)

@@ -69,6 +69,15 @@ class GroupStatus:
 
 
 @dataclass
+class ScheduleStatus:
+    type: str
+    when: str
+    next_tick: datetime
+    # The first tick that has passed and was not published.
+    owed_since: datetime | None
+
+
+@dataclass
 class StreamStatus:
     name: str
     partitions: int
@@ -84,6 +93,9 @@ class StreamStatus:
     unsent: int = 0
     unsent_age: float | None = None
     scheduled: int = 0
+    schedules: list[ScheduleStatus] = field(default_factory=list)
+    # The last day's events, for each type that no group here handles.
+    unhandled: dict[str, int] = field(default_factory=dict)
     groups: dict[str, GroupStatus] = field(default_factory=dict)
 
     def group(self, stored_name: str) -> GroupStatus:

@@ -14,6 +14,7 @@ from streams_app.operations.figures import (
     OutboxStatus,
     Status,
     StreamStatus,
+    age,
 )
 
 
@@ -138,6 +139,11 @@ def _of_stream(stream: StreamStatus, limits: Thresholds) -> Iterator[Problem]:
         remedy = _("It happens once every group has caught up. Start or retire those that lag.")
         text %= {"count": stream.changing_to}
         yield Problem("repartition", name, text, remedy, unsent_since, urgent=False)
+    for schedule in stream.schedules:
+        if schedule.owed_since and _over(age(schedule.owed_since), limits.age):
+            text = _("The schedule of %(type)s has missed its tick.") % {"type": schedule.type}
+            remedy = _("Run manage.py stream_consume, or stream_relay, with this release's code.")
+            yield Problem("missed_tick", name, text, remedy, schedule.owed_since)
     if _over(stream.unsent_age, limits.age):
         text = _("An event has been in the outbox for %(age)s.") % {
             "age": duration(stream.unsent_age)

@@ -1,23 +1,27 @@
 """Payloads as operators see and edit them, with sensitive values hidden."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from django.utils.translation import gettext as _
 
 from streams_app.core import codec
-from streams_app.core.codec import Message
 from streams_app.core.declarations import registry
 from streams_app.core.entries import Entry, Fields
+from streams_app.core.jsontext import canonical_json, encode_json
+from streams_app.core.message import Message
 from streams_app.core.text import MASK, mask
 from streams_app.errors import InvalidEvent, Refused
+from streams_app.models import FailedEvent
 
 
 def read(stream: str, entry: Entry) -> Message | None:
     """The entry's message, if all of it is sound."""
     try:
         message = codec.decode(registry.options_of(stream), entry)
-        codec.canonical_json(message.to_event(stream).data)
+        message.to_event(stream)
+        canonical_json(json.loads(message.data))
     except InvalidEvent:
         return None
     return message
@@ -40,6 +44,17 @@ def content(stream: str, entry: Entry) -> Any:
 def previous(stream: str, entry: Entry) -> Any:
     message = read(stream, entry)
     return json.loads(message.previous) if message and message.previous else None
+
+
+def context_record(message: Message, reveal: Callable[[Any], Any]) -> dict[str, Any]:
+    """For the commands' JSON."""
+    event = message.to_event("", data=None)
+    names = ("source", "version", "correlation_id", "causation_id")
+    return {name: getattr(event, name) for name in names} | {"headers": reveal(event.headers)}
+
+
+def error_of(row: FailedEvent) -> str:
+    return row.error
 
 
 def as_text(value: Any, indent: int | None = 2) -> str:
@@ -92,21 +107,25 @@ def edited_entry(stream: str, entry: Entry, text: str) -> Entry:
     original = content(stream, entry)
     try:
         typed = json.loads(text.lstrip("\ufeff"), object_pairs_hook=_refuse_repeats)
-        codec.encode_json(typed)
+        encode_json(typed)
     except (ValueError, RecursionError) as error:
         raise Refused(_("This is not valid JSON: %(reason)s") % {"reason": error}) from error
     value = _unmask(typed, original, mask(original))
-    named = raw_fields(entry.fields)
-    if read(stream, entry) and "specversion" in named:
-        named["data"] = codec.encode_json(value)
+    message, options = read(stream, entry), registry.options_of(stream)
+    if message and json.loads(message.data) != raw_fields(entry.fields):
+        # Whatever format it came in, the edit is stored in ours.
+        is_binary = message.is_binary and isinstance(value, str)
+        named = raw_fields(
+            message._replace(data=encode_json(value), is_binary=is_binary).to_fields()
+        )
     elif isinstance(value, dict):
-        named = {n: v if isinstance(v, str) else codec.encode_json(v) for n, v in value.items()}
+        named = {n: v if isinstance(v, str) else encode_json(v) for n, v in value.items()}
     else:
         raise Refused(_("Give the entry's fields as a JSON object."))
     try:
         fields = [part.encode(errors="surrogateescape") for pair in named.items() for part in pair]
         edited = entry._replace(fields=fields)
-        codec.decode(registry.options_of(stream), edited).to_event(stream)
+        codec.decode(options, edited).to_event(stream)
     except (InvalidEvent, UnicodeEncodeError) as error:
         raise Refused(str(error)) from error
     return edited

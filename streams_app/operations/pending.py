@@ -13,8 +13,8 @@ from streams_app.consumer.checkpoints import Checkpoints
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.ordering import PendingAhead
 from streams_app.consumer.outboxes import Outboxes
-from streams_app.core.codec import Message
 from streams_app.core.declarations import registry
+from streams_app.core.message import Message
 from streams_app.errors import GroupChanged, GroupMissing, GroupRefused, Refused
 from streams_app.operations import payloads
 from streams_app.operations.actions import Action

@@ -1,5 +1,6 @@
 """The state of every stream and group, from the databases and, if it answers, from Redis."""
 
+from collections.abc import Iterator
 from dataclasses import fields
 
 from django.db.models import Count, Min, Q, QuerySet
@@ -9,13 +10,20 @@ from streams_app.core import clock
 from streams_app.core.declarations import registry
 from streams_app.core.hashing import partition_numbers
 from streams_app.core.notes import Owner
-from streams_app.db import catalog, counters, paging, registration
+from streams_app.db import catalog, counters, paging, registration, schedules
 from streams_app.db.aliases import home_alias, outbox_aliases
 from streams_app.db.clock import DatabaseNow, database_now
 from streams_app.db.leases import RELAY
 from streams_app.errors import BrokerError, BrokerUnavailable
 from streams_app.models import AuditRecord, FailedEvent, Lane, Lease, ScheduledEvent
-from streams_app.operations.figures import AuditStatus, OpenBreaker, OutboxStatus, Status, age
+from streams_app.operations.figures import (
+    AuditStatus,
+    OpenBreaker,
+    OutboxStatus,
+    ScheduleStatus,
+    Status,
+    age,
+)
 from streams_app.operations.positions import Positions
 from streams_app.outbox import backlog
 from streams_app.outbox.cursor import lost_rows, unsent_rows
@@ -40,12 +48,27 @@ def collect(broker: Broker) -> Status:
     for alias in aliases:
         _add_outbox(status, alias)
         _add_failed_events(status, alias)
+    for name, schedule in schedule_statuses():
+        status.stream(name).schedules.append(schedule)
+    for (name, event_type), count in sorted(counters.unhandled().items()):
+        if not any(group.handler_for(event_type) for group in registry.groups_of(name)):
+            status.stream(name).unhandled[event_type] = count
     _add_audits(status)
     _add_incidents(status)
     _add_positions(status, broker, streams, aliases)
     for stream in status.streams.values():
         stream.groups = dict(sorted(stream.groups.items()))
     return status
+
+
+def schedule_statuses() -> Iterator[tuple[str, ScheduleStatus]]:
+    """Each with its stream."""
+    progress, now = schedules.published_through(), database_now(home_alias())
+    for schedule in registry.schedules():
+        first = schedule.next_after(progress.get(schedule, now))
+        coming = clock.to_datetime(schedule.next_after(now))
+        owed = clock.to_datetime(first) if first <= now else None
+        yield schedule.stream, ScheduleStatus(schedule.type, schedule.when, coming, owed)
 
 
 def _add_positions(

@@ -1,146 +1,171 @@
-"""What happened to a business ID or key: committed, sent, and each group's outcome."""
+"""What happened to some events: committed, sent, and each group's outcome."""
 
-from dataclasses import dataclass, field
-from datetime import datetime
+from itertools import islice
 
 from django.utils.translation import gettext as _
 
 from streams_app.broker import Broker, KeyState, StreamKey
 from streams_app.consumer import dedup
+from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outboxes import delivery_of
+from streams_app.consumer.plan import Subscription
 from streams_app.consumer.planner import start_of
-from streams_app.core.declarations import matches, registry
-from streams_app.core.entries import to_position
+from streams_app.core import clock
+from streams_app.core.declarations import Group, matches, registry
+from streams_app.core.entries import Entry, to_entry_id, to_position
 from streams_app.db import catalog, identity
 from streams_app.db.aliases import outbox_aliases
 from streams_app.errors import BrokerError
 from streams_app.models import FailedEvent, GroupRecord, OutboxEvent, ProcessedEvent
-from streams_app.operations.dead_letters import about
+from streams_app.operations import payloads, tail
+from streams_app.operations.status import all_streams
+from streams_app.operations.stories import Outcome, Stories, Story
 
-MOST_EVENTS = 100
-_MOST_OUTCOMES = 2000
-
-
-@dataclass(frozen=True)
-class Outcome:
-    kind: str
-    text: str
-    time: datetime | None = None
-    failed: FailedEvent | None = None
+MOST_SEARCHED = 5000
+"""Entries that wait in Redis, which has no index."""
+State = FailedEvent.State
 
 
-@dataclass
-class Story:
-    stream: str
-    type: str
-    business_id: str
-    time: datetime
-    # None for an event that another service published, or whose row has been pruned.
-    outbox: OutboxEvent | None = None
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
-    unsubscribed: list[str] = field(default_factory=list)
+def recorded_outcome(
+    processed: ProcessedEvent | None, stored: FailedEvent | None
+) -> Outcome | None:
+    if stored and not (processed and not stored.apply_anyway and stored.state != State.DISCARDED):
+        return _of_stored(stored)
+    if processed is None:
+        return None
+    if not processed.attempt:
+        return Outcome("skipped", _("debounced by a later event"), processed.processed_at)
+    text = _("processed")
+    if stored and stored.first_dead_at:
+        text = _("processed, after a replay by %(who)s") % {"who": stored.decided_by}
+    elif processed.attempt > 1:
+        text = _("processed on attempt %(n)d") % {"n": processed.attempt}
+    return Outcome("processed", text, processed.processed_at, stored)
+
+
+def _of_stored(row: FailedEvent) -> Outcome:
+    kind, text, who = row.state, row.get_state_display(), {"who": row.decided_by}
+    if row.state == State.RESOLVED and row.apply_anyway:
+        kind, text = "processed", _("processed, after a replay by %(who)s") % who
+    elif row.state == State.RESOLVED:
+        text = _("replayed by %(who)s and settled; it has no dedup row of its own") % who
+    elif row.state == State.DISCARDED:
+        text = _("discarded by %(who)s") % who
+    elif row.state == State.WAITING and row.first_dead_at and not row.attempts:
+        text = _("replayed by %(who)s; waiting for a worker") % who
+    elif row.error:
+        text = f"{text}: {payloads.error_of(row).splitlines()[0]}"
+    return Outcome(kind, text, row.updated_at, row)
 
 
 class Timeline:
     def __init__(self, broker: Broker, term: str) -> None:
         self.redis_error = ""
+        self.searched_all_waiting = True
         self._broker = broker
         self._states: dict[tuple[str, int], KeyState] = {}
-        self._applied: set[tuple[int, int]] = set()
-        self._stories: dict[tuple[str, str], Story] = {}
-        aliases = outbox_aliases()
-        for alias in aliases:
-            rows = OutboxEvent.objects.using(alias).filter(about(term)).order_by("-id")
-            for row in rows[: MOST_EVENTS + 1]:
-                story = Story(row.stream, row.type, row.business_id, row.created_at, row)
-                self._stories[row.stream, row.event_id] = story
-        for alias in aliases:
-            self._add_outcomes(alias, term)
-        stories = sorted(
-            self._stories.values(), key=lambda s: (s.time, s.outbox.id if s.outbox else 0)
-        )
-        self.stories, self.cut = stories[-MOST_EVENTS:], len(stories) > MOST_EVENTS
-        groups = list(catalog.group_records())
+        self._entries: dict[Story, Entry] = {}
+        found = Stories(outbox_aliases(), term)
+        self._add_waiting_entries(found)
+        self.stories, self.cut = found.newest()
+        records = list(catalog.group_records())
         for story in self.stories:
-            for record in groups:
-                if (
-                    story.outbox
-                    and record.stream == story.stream
-                    and record.name not in story.outcomes
-                ):
-                    if record.registered_at and not matches(story.type, record.subscriptions):
-                        story.unsubscribed.append(registry.shown_name(story.stream, record.name))
-                    else:
-                        story.outcomes[record.name] = self._infer(story.outbox, record)
-            named = {registry.shown_name(story.stream, n): o for n, o in story.outcomes.items()}
-            story.outcomes = dict(sorted(named.items()))
+            self._judge(story, [record for record in records if record.stream == story.stream])
 
-    def _story(self, row: ProcessedEvent | FailedEvent, time: datetime) -> Story:
-        new = Story(row.stream, row.type, row.business_id, time)
-        story = self._stories.setdefault((row.stream, row.event_id or f"row {row.id}"), new)
-        if story.outbox is None:
-            story.time = min(story.time, time)
-        return story
-
-    def _add_outcomes(self, alias: str, term: str) -> None:
-        found = [story.outbox for story in self._stories.values() if story.outbox]
-        processed = ProcessedEvent.objects.using(alias).order_by("-id")
-        direct = list(processed.filter(about(term))[:_MOST_OUTCOMES])
-        # A dedup row under `once_per` carries that value in place of the business ID.
-        related = processed.filter(key_hash__in={row.key_hash for row in found})[:_MOST_OUTCOMES]
-        others = list(related)
-        self._applied |= {(row.business_hash, row.scope_hash) for row in [*direct, *others]}
-        for row in [*direct, *(r for r in others if (r.stream, r.event_id) in self._stories)]:
-            text = (
-                _("processed")
-                if row.attempt == 1
-                else _("processed on attempt %(n)d") % {"n": row.attempt}
-            )
-            outcome = Outcome("processed", text, row.processed_at)
-            if not row.attempt:
-                outcome = Outcome("skipped", _("debounced by a later event"), row.processed_at)
-            self._story(row, row.processed_at).outcomes[row.group] = outcome
-        failed = FailedEvent.objects.using(alias).filter(about(term)).order_by("-id")
-        for stored in failed.defer("fields", "edited_fields", "traceback")[:_MOST_OUTCOMES]:
-            text = stored.get_state_display()
-            if stored.state in (FailedEvent.State.RESOLVED, FailedEvent.State.DISCARDED):
-                text = _("%(what)s by %(who)s") % {"what": text, "who": stored.decided_by}
-            elif stored.error:
-                text = f"{text}: {stored.error.splitlines()[0]}"
-            outcome = Outcome(stored.state, text, stored.updated_at, stored)
-            self._story(stored, stored.created_at).outcomes[stored.group] = outcome
-
-    def _infer(self, row: OutboxEvent, record: GroupRecord) -> Outcome:
-        """Duplicates and skipped events leave no row of their own."""
-        group = registry.find_group(record.stream, record.name)
-        if row.state != OutboxEvent.State.SENT:
-            return Outcome("skipped", _("not sent"))
-        if group:
-            token = identity.token_of(str(row._state.db))
-            delivery = delivery_of(group, row, row.partition, row.first_position or 0, token)
-            if (start := start_of(record)) and start.is_after(delivery):
-                return Outcome("skipped", _("older than the group"))
-            dedup.prepare([delivery])
-            if delivery.dedup_row and delivery.dedup_row[:2] in self._applied:
-                return Outcome("duplicate", _("skipped as a duplicate"))
-        state = self._key_state(row)
-        if state is None:
-            return Outcome("waiting", _("unknown while Redis is down"))
-        at = state.groups.get(record.name)
-        if at is None or row.position > to_position(at.last_delivered):
-            return Outcome("waiting", _("not read yet"))
-        key = StreamKey(self._broker, row.stream, row.partition)
-        if row.position > at.acknowledged:
-            for info in key.pending(record.name, row.entry_id or "-", 1):
-                if info.entry.id == row.entry_id:
-                    return Outcome("waiting", _("pending with %(who)s") % {"who": info.consumer})
-        return Outcome("skipped", _("acknowledged"))
-
-    def _key_state(self, row: OutboxEvent) -> KeyState | None:
-        place = (row.stream, row.partition)
-        if place not in self._states and not self.redis_error:
+    def _state(self, stream: str, partition: int) -> KeyState | None:
+        if (stream, partition) not in self._states and not self.redis_error:
             try:
-                self._states[place] = StreamKey(self._broker, *place).inspect()
+                self._states[stream, partition] = StreamKey(
+                    self._broker, stream, partition
+                ).inspect()
             except BrokerError as error:
                 self.redis_error = str(error)
-        return self._states.get(place)
+        return self._states.get((stream, partition))
+
+    def _add_waiting_entries(self, found: Stories) -> None:
+        """Another producer's event is in no table until a group has an outcome for it."""
+        room = MOST_SEARCHED
+        for stream, partitions in all_streams().items():
+            names = [group.stored_name for group in registry.groups_of(stream)]
+            for partition in partitions if names else ():
+                if not (state := self._state(stream, partition)) or not state.length:
+                    continue
+                done = min(state.groups[n].acknowledged if n in state.groups else 0 for n in names)
+                key = StreamKey(self._broker, stream, partition)
+                try:
+                    for entry in islice(tail.between([key], f"({to_entry_id(done)}", "+"), room):
+                        room -= 1
+                        self._add_if_about(found, stream, entry)
+                except BrokerError as error:
+                    self.redis_error = str(error)
+        self.searched_all_waiting = room > 0
+
+    def _add_if_about(self, found: Stories, stream: str, entry: Entry) -> None:
+        message = payloads.read(stream, entry)
+        if message and found.terms & {*message[2:4], message.context.correlation_id or message.id}:
+            place = (entry.partition, to_position(entry.id))
+            time = clock.to_datetime(message.time)
+            story = found.add(Story(stream, *message[:4], time, message.context))
+            if story.outbox is None:
+                story.place, story.key, self._entries[story] = place, message.key, entry
+
+    def _judge(self, story: Story, records: list[GroupRecord]) -> None:
+        outcomes = {
+            name: recorded_outcome(story.processed.get(name), story.stored.get(name))
+            for name in {*story.processed, *story.stored}
+        }
+        for record in records if story.outbox or story.place else ():
+            if record.name in outcomes:
+                continue
+            if record.registered_at and not matches(story.type, record.subscriptions):
+                story.unsubscribed.append(registry.shown_name(story.stream, record.name))
+            else:
+                outcomes[record.name] = self._infer(story, record)
+        named = {registry.shown_name(story.stream, n): o for n, o in outcomes.items() if o}
+        story.outcomes = dict(sorted(named.items()))
+
+    def _infer(self, story: Story, record: GroupRecord) -> Outcome:
+        """Duplicates and skipped events leave no row of their own."""
+        if story.place is None:
+            is_owed = story.outbox and story.outbox.state < OutboxEvent.State.SENT
+            return (
+                Outcome("waiting", _("not sent yet"))
+                if is_owed
+                else Outcome("skipped", _("never sent"))
+            )
+        if waiting := self._on_its_way(story, *story.place, record.name):
+            return Outcome("waiting", waiting)
+        if (group := registry.find_group(record.stream, record.name)) is None:
+            return Outcome("skipped", _("acknowledged by another service"))
+        delivery = self._delivery(story, group)
+        if not Subscription().wants(delivery):
+            return Outcome("skipped", _("not for this group"))
+        if (start := start_of(record)) and delivery.message and start.is_after(delivery):
+            return Outcome("skipped", _("older than the group"))
+        dedup.prepare([delivery])
+        applied = dedup.find([delivery]).get(delivery)
+        if applied and applied.event_id == story.event_id:  # While this page was being made.
+            return Outcome("processed", _("processed"))
+        if applied and applied.is_repeated_by(delivery):
+            return Outcome("duplicate", _("skipped as a duplicate"))
+        return Outcome("skipped", _("acknowledged, with no outcome on record"))
+
+    def _delivery(self, story: Story, group: Group) -> Delivery:
+        if (row := story.outbox) is None:
+            return Delivery(group, self._entries[story])
+        token = identity.token_of(str(row._state.db))
+        return delivery_of(group, row, row.partition, row.first_position or 0, token)
+
+    def _on_its_way(self, story: Story, partition: int, position: int, group: str) -> str:
+        if (state := self._state(story.stream, partition)) is None:
+            return _("not known while Redis is down")
+        at, entry_id = state.groups.get(group), to_entry_id(position)
+        if at is None or position > to_position(at.last_delivered):
+            return _("not read yet")
+        key = StreamKey(self._broker, story.stream, partition)
+        for info in key.pending(group, entry_id, 1) if position > at.acknowledged else ():
+            if info.entry.id == entry_id:
+                return _("pending with %(who)s; its outcome is not known yet") % {
+                    "who": info.consumer
+                }
+        return ""

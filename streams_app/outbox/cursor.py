@@ -129,8 +129,8 @@ class PartitionCursor:
         messages = [(row.message, origin_text(self.token, row.id)) for row in rows]
         first = self.key.append(messages, self.anchors, after)
         if first is not None:
-            self.oldest = self.oldest or Anchor(first, rows[0].message.id)
-            self.last = Anchor(first + len(rows) - 1, rows[-1].message.id)
+            self.oldest = self.oldest or Anchor(first, rows[0].message.event_id)
+            self.last = Anchor(first + len(rows) - 1, rows[-1].message.event_id)
         return first
 
     def inspect(self) -> KeyState | None:

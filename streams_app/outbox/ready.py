@@ -5,7 +5,7 @@ from bisect import bisect_right
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
-from streams_app.core.codec import Message
+from streams_app.core.message import Stored
 from streams_app.db.outbox import select_ready, still_scheduled
 from streams_app.models import OutboxEvent
 
@@ -19,7 +19,7 @@ class ReadyRow(NamedTuple):
     # Where it was first sent, if this is a resend; otherwise 0.
     first_position: int
     partitions: int
-    message: Message
+    message: Stored
 
 
 def next_batch(alias: str, stream: str, token: str | None = None) -> tuple[list[ReadyRow], bool]:
@@ -41,7 +41,7 @@ def next_batch(alias: str, stream: str, token: str | None = None) -> tuple[list[
         allowed = still_scheduled(alias, [row[2] for row in due])
         rows = [row for row in rows if row[0] == State.UNSENT or row[2] in allowed]
     rows = _with_large_payloads(alias, rows)
-    make = Message._make
+    make = Stored._make
     batch = [ReadyRow(row[2], row[1] if lost else 0, row[3], make(row[4:13])) for row in rows]
     return batch, bool(batch) and (len(selected) > len(batch) or len(batch) == BATCH)
 
@@ -56,8 +56,10 @@ def _with_large_payloads(alias: str, rows: list[Any]) -> list[Any]:
     if fitting < len(large):
         rows, large = rows[: large[fitting]], large[:fitting]
     payloads = OutboxEvent.objects.using(alias).filter(id__in=[rows[i][2] for i in large])
-    by_id = {row[0]: row[1:] for row in payloads.values_list("id", "data", "previous")}
+    by_id = {
+        row[0]: row[1:] for row in payloads.values_list("id", "data", "previous", "attributes")
+    }
     for index in large:
-        row = rows[index]
-        rows[index] = (*row[:9], *by_id[row[2]], *row[11:])
+        row, (data, previous, attributes) = rows[index], by_id[rows[index][2]]
+        rows[index] = (*row[:9], data, previous, row[11], attributes or "", row[13])
     return rows

@@ -1,20 +1,21 @@
 """Write events into the outbox, in the caller's transaction."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextvars import ContextVar
-from datetime import UTC, datetime, timedelta
+from operator import itemgetter
 from typing import Any
 
 from django.db import connections, router, transaction
 from django.db.models import QuerySet
 from django.db.transaction import TransactionManagementError
-from django.utils import timezone
 
-from streams_app.core import chunks, clock, codec, middleware
-from streams_app.core.codec import Message
+from streams_app.conf import get_settings
+from streams_app.core import chunks, clock, context, headers, middleware
 from streams_app.core.declarations import StreamOptions
 from streams_app.core.hashing import hash64
+from streams_app.core.ids import clean_id, new_event_id
+from streams_app.core.jsontext import encode_json
+from streams_app.core.message import MAX_DATA, Message, Stored
 from streams_app.db import aliases
 from streams_app.db.clock import database_now
 from streams_app.db.outbox import insert_outbox
@@ -22,11 +23,12 @@ from streams_app.db.statements import BYTES_PER_STATEMENT, ROWS_PER_STATEMENT
 from streams_app.db.transactions import take_write_lock
 from streams_app.errors import InvalidEvent
 from streams_app.models import OutboxEvent
+from streams_app.models.fields import TENANT
 from streams_app.outbox.notify import wake_relay_on_commit
 
 State = OutboxEvent.State
 _UNSENT, _SCHEDULED = State.UNSENT.value, State.SCHEDULED.value
-_DATA, _PREVIOUS = Message._fields.index("data"), Message._fields.index("previous")
+_TEXTS = itemgetter(*map(Stored._fields.index, ["data", "previous", "attributes"]))
 
 handler_alias: ContextVar[str | None] = ContextVar("streams_app_handler_alias", default=None)
 """Set while a handler runs, so that what it publishes joins its transaction."""
@@ -66,13 +68,6 @@ def choose_alias(using: str | None) -> str:
     return found[0]
 
 
-def new_event_id() -> str:
-    """A version 7 UUID. These sort by time, and cost a fraction of `uuid4()` to format."""
-    stamp, noise = f"{clock.now() // 1000:012x}", os.urandom(10).hex()
-    variant = "89ab"[int(noise[3], 16) % 4]
-    return f"{stamp[:8]}-{stamp[8:]}-7{noise[:3]}-{variant}{noise[4:7]}-{noise[7:19]}"
-
-
 def new_message(
     event_type: object,
     data: Any,
@@ -85,69 +80,77 @@ def new_message(
     event_id = new_event_id()
     if not isinstance(event_type, str):
         raise InvalidEvent(f"type must be a string, not {type(event_type).__name__}.")
-    fact = event_id if business_id is None else codec.clean_id(business_id, "business_id")
-    entity = fact if key is None else codec.clean_id(key, "key")
-    data_text = codec.encode_json(data)
-    previous_text = "" if previous is None else codec.encode_json(previous)
+    fact = event_id if business_id is None else clean_id(business_id, "business_id")
+    entity = fact if key is None else clean_id(key, "key")
+    data_text = encode_json(data)
+    previous_text = "" if previous is None else encode_json(previous)
     size = len(data_text) + len(previous_text)
-    if size > codec.MAX_DATA:
+    if size > MAX_DATA:
         raise InvalidEvent(
             f"The event's data is {size:,} bytes as JSON; the limit is 1 MiB. "
             "Store it elsewhere and publish a reference."
         )
     return Message(
         event_id,
-        codec.clean_id(event_type, "type"),
+        clean_id(event_type, "type"),
         entity,
         f"{entity}:{event_id}" if generate_from_key else fact,
         clock.now(),
         data_text,
         previous_text,
-        middleware.current_traceparent(),
+        get_settings().source,
     )
 
 
-def due_time(now: int, delay: timedelta | float | None, at: datetime | None) -> int | None:
-    """When an event is due, given the database's `now`. None means at once."""
-    if delay is not None and at is not None:
-        raise InvalidEvent("Give delay= or at=, not both.")
-    if at is None:
-        try:
-            due = now + round(clock.to_seconds(delay or 0, "delay") * clock.SECOND)
-        except (TypeError, ValueError) as error:
-            raise InvalidEvent(str(error)) from None
-    elif not isinstance(at, datetime):
-        raise InvalidEvent(f"at must be a datetime, not {type(at).__name__}.")
-    elif timezone.is_naive(at):
-        raise InvalidEvent("at has no time zone. Use django.utils.timezone.make_aware().")
-    else:
-        due = clock.to_instant(at)
-        if due > clock.to_instant(datetime.max.replace(tzinfo=UTC)):
-            raise InvalidEvent("at is after the year 9999 in UTC.")
-    return due if due > now else None
-
-
 def _payload_size(row: tuple[Any, ...]) -> int:
-    return len(row[_DATA]) + len(row[_PREVIOUS])
+    return sum(map(len, _TEXTS(row)))
+
+
+def _versioned(stream: StreamOptions, message: Message) -> Message:
+    declared = stream.event_types.get(message.type)
+    if declared is None or declared.version == 1:
+        return message
+    return message._replace(context=message.context._replace(version=declared.version))
 
 
 def insert(
     alias: str,
     stream: StreamOptions,
     messages: Sequence[Message],
-    scheduled: frozenset[str] | set[str] = frozenset(),
-) -> None:
-    """`scheduled` holds the IDs of the messages that must wait until their `time`."""
+    scheduled: Container[str] = (),
+) -> Sequence[Message]:
+    """Publish through the middleware, and return the messages with the context that they got.
+
+    `scheduled` holds the IDs of those that must wait until their `time`.
+    """
     if not messages:
-        return
+        return messages
+    if stream.event_types:
+        messages = [_versioned(stream, message) for message in messages]
+    publication = middleware.Publication(stream.name, messages)
+
+    def write() -> None:
+        publication.messages = context.stamped(messages, publication.trace)
+        store(alias, stream, publication.messages, scheduled)
+
+    middleware.call(middleware.installed().publish, publication, write)
+    return publication.messages
+
+
+def store(
+    alias: str, stream: StreamOptions, messages: Sequence[Message], scheduled: Container[str] = ()
+) -> None:
     now = clock.now()
     rows = []
     for message in messages:
-        key_hash = hash64(message.key)
-        same = message.business_id == message.key
-        hashes = (key_hash, key_hash if same else hash64(message.business_id))
+        key_hash, chain = hash64(message.key), message.context.correlation_id
+        business_hash = (
+            key_hash if message.business_id == message.key else hash64(message.business_id)
+        )
+        hashes = (key_hash, business_hash, hash64(chain) if chain else None)
         place = (_SCHEDULED, 0, message.time) if message.id in scheduled else (_UNSENT, 0, 0)
-        rows.append((*message, stream.name, now, *hashes, stream.partitions, *place))
+        about = (stream.name, message.tenant, now, stream.partitions)
+        rows.append((*message.stored(), *about, *hashes, *place))
     connection = connections[alias]
     if len(rows) > 1:
         limits = {"most_items": ROWS_PER_STATEMENT, "most_bytes": BYTES_PER_STATEMENT}
@@ -184,25 +187,26 @@ def withdraw(rows: "Any") -> list[int]:
     return ids
 
 
-def _delayed(alias: str, stream: str, event_type: str, business_id: str) -> "QuerySet[OutboxEvent]":
+def _delayed(alias: str, wanted: tuple[str, str, str, str]) -> "QuerySet[OutboxEvent]":
+    """`wanted` is a business ID, stream, type and tenant."""
     outbox = OutboxEvent.objects.using(alias)
     # Filtering on the hash alone keeps every database on its index, and the match exact.
-    same_id = outbox.filter(business_hash=hash64(business_id))
-    wanted = (stream, event_type, business_id, State.SCHEDULED)
-    rows = same_id.values_list("id", "stream", "type", "business_id", "state")
-    return outbox.filter(id__in=[row[0] for row in rows if row[1:] == wanted])
+    same_id = outbox.filter(business_hash=hash64(wanted[0]))
+    rows = same_id.values_list("id", "state", "business_id", "stream", "type", TENANT)
+    return outbox.filter(id__in=[row[0] for row in rows if row[1:] == (_SCHEDULED, *wanted)])
 
 
 def cancel(using: str | None, stream: str, event_type: str, business_id: object) -> bool:
     """Without `using`, look in every outbox: `publish` may have joined any transaction."""
-    text, alias = codec.clean_id(business_id, "business_id"), choose_alias(using)
+    tenant, alias = context.current().headers.get(headers.TENANT, ""), choose_alias(using)
+    wanted = (clean_id(business_id, "business_id"), stream, event_type, tenant)
     with transaction.atomic(using=alias, savepoint=False):
         take_write_lock(connections[alias])
-        if withdraw(_delayed(alias, stream, event_type, text)):
+        if withdraw(_delayed(alias, wanted)):
             return True
     searched = not using and len(connections.settings) > 1
     for other in aliases.outbox_aliases(skip_on=(AssertionError,)) if searched else ():
-        if other != alias and (rows := _delayed(other, stream, event_type, text)).exists():
+        if other != alias and (rows := _delayed(other, wanted)).exists():
             if (found := _open_aliases()) and other not in found:
                 raise _ambiguous(f"The event is on {other!r}, where no transaction is open")
             return bool(withdraw(rows))

@@ -1,13 +1,18 @@
 import json
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from inspect import isclass
+from typing import Any, TypedDict, Unpack, cast, overload
 
-from streams_app.core import codec
 from streams_app.core.declarations import matches, registry
+from streams_app.core.event_types import EventType
+from streams_app.core.jsontext import encode_json
 from streams_app.core.text import suggest
 from streams_app.db.aliases import outbox_aliases
 from streams_app.event import Event
 from streams_app.models import OutboxEvent
-from streams_app.stream import Id, Stream
+from streams_app.outbox.drafts import is_model
+from streams_app.stream import Id, Stream, Typed
 
 _ANY: Any = object()
 
@@ -17,54 +22,103 @@ def usable_aliases() -> list[str]:
     return outbox_aliases(skip_on=(AssertionError,))
 
 
-def published(type: str = "*", *, stream: Stream | str | None = None) -> list[Event]:
-    """The events published so far, in order, whether sent, unsent or delayed, but not cancelled."""
+def _declared(cls: type, stream: str | None) -> dict[str, EventType]:
+    """By stream."""
+    found = {n: options.event_type_of(cls) for n, options in registry.streams.items()}
+    if not (known := {n: one for n, one in found.items() if one and stream in (None, n)}):
+        raise ValueError(f"{cls.__qualname__} is no event of {stream or 'any stream'}.")
+    return known
+
+
+@overload
+def published(type: str = "*", *, stream: Stream | str | None = None) -> list[Event[Any]]: ...
+@overload
+def published(type: type[Typed], *, stream: Stream | str | None = None) -> list[Event[Typed]]: ...
+def published(type: Any = "*", *, stream: Stream | str | None = None) -> list[Event[Any]]:
+    """The events published so far, in order, whether sent, unsent or delayed, but not cancelled.
+
+    Given an event class, their data are its instances.
+    """
     name = stream.name if isinstance(stream, Stream) else stream
     if name is not None and name.removesuffix(":dlq") not in registry.streams:
         raise ValueError(f"Unknown stream {name!r}.{suggest(name, registry.streams)}")
-    rows = [
-        row
+    events = [
+        row.to_message().to_event(row.stream)
         for alias in usable_aliases()
         for row in OutboxEvent.objects.using(alias)
         .filter(state__lte=OutboxEvent.State.SENT)
         .order_by("id")
-        if name in (None, row.stream) and matches(row.type, [type])
+        if name in (None, row.stream)
     ]
-    return [row.to_message().to_event(row.stream) for row in rows]
+    if isinstance(type, str):
+        return [event for event in events if matches(event.type, [type])]
+    known = _declared(type, name)
+    return [
+        replace(event, data=own.load(own.upgraded(event.data, event.version)), version=own.version)
+        for event in events
+        if (own := known.get(event.stream)) and own.name == event.type
+    ]
 
 
 def _contains(actual: Any, expected: Any) -> bool:
+    if expected is _ANY:
+        return True
+    if is_model(actual) and isinstance(expected, dict):
+        return all(getattr(actual, name, _ANY) == value for name, value in expected.items())
     if isinstance(actual, dict) and isinstance(expected, dict):
         return all(name in actual and actual[name] == value for name, value in expected.items())
     return bool(actual == expected)
 
 
+class Filters(TypedDict, total=False):
+    stream: Stream | str | None
+    business_id: Id | None
+    key: Id | None
+    headers: Mapping[str, Id] | None
+    count: int
+
+
+@overload
 def assert_published(
-    type: str,
+    type: str, data: Any = ..., **filters: Unpack[Filters]
+) -> list[Event[Any]]: ...
+@overload
+def assert_published(
+    type: type[Typed], data: Any = ..., **filters: Unpack[Filters]
+) -> list[Event[Typed]]: ...
+@overload
+def assert_published(type: Typed, **filters: Unpack[Filters]) -> list[Event[Typed]]: ...
+def assert_published(
+    type: Any,
     data: Any = _ANY,
     *,
     stream: Stream | str | None = None,
     business_id: Id | None = None,
     key: Id | None = None,
+    headers: Mapping[str, Id] | None = None,
     count: int = 1,
-) -> list[Event]:
+) -> list[Event[Any]]:
     """Assert that exactly `count` events match, and return them. A dict matches as a subset."""
     __tracebackhide__ = True
-    expected = data if data is _ANY else json.loads(codec.encode_json(data))
+    if isinstance(type, str):
+        data = data if data is _ANY else json.loads(encode_json(data))
+    elif not isclass(type):
+        type, data = type.__class__, type
     found = [
         event
         for event in published(type, stream=stream)
-        if (expected is _ANY or _contains(event.data, expected))
+        if _contains(event.data, data)
+        and _contains(event.headers, {name: str(v) for name, v in (headers or {}).items()})
         and (business_id is None or event.business_id == str(business_id))
         and (key is None or event.key == str(key))
     ]
     if len(found) != count:
-        wanted = type + ("" if expected is _ANY else f" with {expected!r}")
-        wanted += "".join(
-            f", {n}={v!r}" for n, v in (("business_id", business_id), ("key", key)) if v is not None
-        )
+        wanted = getattr(type, "__name__", type) + ("" if data is _ANY else f" with {data!r}")
+        filters = {"business_id": business_id, "key": key, "headers": headers}
+        wanted += "".join(f", {n}={v!r}" for n, v in filters.items() if v is not None)
         lines = [
             f"  {e.stream} {e.type} key={e.key} business_id={e.business_id} {e.data!r}"
+            + (f" headers={e.headers!r}" if e.headers else "")
             for e in published()
         ]
         raise AssertionError(
@@ -74,6 +128,6 @@ def assert_published(
     return found
 
 
-def assert_not_published(type: str = "*", data: Any = _ANY, **filters: Any) -> None:
+def assert_not_published(type: object = "*", data: Any = _ANY, **filters: Any) -> None:
     __tracebackhide__ = True
-    assert_published(type, data, count=0, **filters)
+    assert_published(cast(Any, type), data, count=0, **filters)

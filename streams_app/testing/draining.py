@@ -14,6 +14,7 @@ from django.db import connections
 from django.db.models import BigIntegerField, F, Min
 from django.db.models.functions import Cast
 from django.test import TestCase
+from django.utils.encoding import force_bytes
 
 from streams_app.conf import get_settings
 from streams_app.consumer import event_loop, key_queue
@@ -38,6 +39,7 @@ from streams_app.models import FailedEvent, OutboxEvent
 from streams_app.outbox import backlog, ready
 from streams_app.stream import Stream
 from streams_app.testing.assertions import usable_aliases
+from streams_app.testing.ticking import Ticking
 
 MOST_ROUNDS = 1000
 """With no time passing."""
@@ -136,13 +138,14 @@ class _Drain:
                     position=position,
                     first_position=position,
                 )
-                self.deliver(stream, [row.message.to_fields(get_settings().source) for row in rows])
+                messages = [row.message.to_message(get_settings().source) for row in rows]
+                self.deliver(stream, [message.to_fields() for message in messages])
                 sent |= bool(rows)
         return sent
 
     def _waiting(self, alias: str) -> Any:
         rows = key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING)
-        return rows.filter(due_at__lt=NEVER)
+        return rows.filter(due_at__lt=NEVER).exclude(waits_for=FailedEvent.Wait.NEWER_WORKER)
 
     def _run_key_queues(self) -> tuple[bool, float]:
         """Return whether anything ran, and the seconds until a gate next lets an event through."""
@@ -161,8 +164,9 @@ class _Drain:
     def _scheduled(self, alias: str) -> Any:
         return OutboxEvent.objects.using(alias).filter(state=OutboxEvent.State.SCHEDULED)
 
-    def _until_next_due(self, at_gate: float) -> int | None:
+    def _until_next_due(self, at_gate: float, ticking: Ticking) -> int | None:
         waits = [max(round(at_gate * clock.SECOND), 1)] if at_gate < math.inf else []
+        waits += ticking.until_next()
         for alias in self.aliases:
             times = [self._scheduled(alias).aggregate(first=Min("position"))["first"]]
             retry = self._waiting(alias).aggregate(first=Min("due_at"))["first"]
@@ -184,7 +188,9 @@ class _Drain:
     def run(self, skip: int) -> None:
         if self.retries:
             catalog.handler_states().exclude(opened_at=None).update(next_probe_at=DatabaseNow())
-        rounds = 0
+        for group in self.groups:
+            key_queue.hurry_for_new_code(group.options.using, *group.stored_as)
+        rounds, ticking = 0, None
         while (rounds := rounds + 1) <= MOST_ROUNDS:
             sent = self._send()
             ran, at_gate = (False, math.inf) if sent else self._run_key_queues()
@@ -192,8 +198,10 @@ class _Drain:
                 continue
             if not skip:
                 return
-            passing = min(self._until_next_due(at_gate) or skip, skip)
+            ticking = ticking or Ticking()
+            passing = min(self._until_next_due(at_gate, ticking) or skip, skip)
             self._let_pass(passing)
+            ticking.let_pass(passing)
             skip -= passing
             if passing >= clock.SECOND // 100 or at_gate < math.inf:
                 rounds = 0
@@ -205,8 +213,9 @@ class _Drain:
 def drain(*, skip: float | timedelta = 0, twice: bool = False, retries: bool = True) -> Drained:
     """Handle all that was published, and all that the handlers publish in turn.
 
-    `skip` lets that much time pass for whatever waits. `twice` delivers every event two times.
-    With `retries`, a failed event is tried again at once, until it succeeds or is a dead letter.
+    `skip` lets that much time pass for schedules and whatever waits. `twice` delivers every event
+    two times. With `retries`, a failed event is tried again at once, until it succeeds or is a
+    dead letter.
     """
     with _recording() as drained:
         _Drain(twice=twice, retries=retries).run(
@@ -216,12 +225,12 @@ def drain(*, skip: float | timedelta = 0, twice: bool = False, retries: bool = T
 
 
 def deliver_entry(
-    stream: Stream | str, fields: Mapping[str, object], *, twice: bool = False
+    stream: Stream | str, fields: Mapping[Any, object], *, twice: bool = False
 ) -> Drained:
-    """Handle a flat entry as if another producer had added it with XADD, then drain."""
+    """Handle an entry as if another producer had added it with XADD, then drain."""
     with _recording() as drained:
         run = _Drain(twice=twice, retries=True)
-        content = [str(part).encode() for pair in fields.items() for part in pair]
+        content = [force_bytes(part) for pair in fields.items() for part in pair]
         run.deliver(stream.name if isinstance(stream, Stream) else stream, [content])
         run.run(0)
     return drained

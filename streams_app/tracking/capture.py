@@ -9,10 +9,10 @@ from typing import Any
 from django.db import OperationalError, connections, transaction
 from django.db.models import Model
 
+from streams_app.core.chunks import in_chunks
 from streams_app.db.transactions import take_write_lock, transaction_is_doomed
 from streams_app.outbox import write
 from streams_app.tracking.links import Link, links_for
-from streams_app.tracking.rows import chunks
 from streams_app.tracking.tracker import Row, Tracker
 
 _muted: ContextVar[tuple[type[Model], ...]] = ContextVar("streams_app_muted", default=())
@@ -112,7 +112,7 @@ class Capture:
         current = self._read()
         for tracker, after in current.items():
             before = self._before[tracker]
-            for pks in chunks(list(before | after)):
+            for pks in in_chunks(list(before | after)):
                 changes = [tracker.messages(before.get(pk), after.get(pk)) for pk in pks]
                 write.insert(self.alias, tracker.stream, [m for change in changes for m in change])
         self._before = current

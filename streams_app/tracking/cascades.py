@@ -6,8 +6,9 @@ from typing import Any
 
 from django.db.models.deletion import get_candidate_relations_to_delete
 
+from streams_app.core.chunks import in_chunks
 from streams_app.tracking.capture import Capture, active_links
-from streams_app.tracking.rows import all_rows, chunks
+from streams_app.tracking.rows import all_rows
 
 
 @cache
@@ -35,7 +36,7 @@ def watch(capture: Capture, model: Any, pks: Sequence[Any]) -> None:
     seen, waiting = {(model, pk) for pk in pks}, [(model, pks)]
     while waiting:
         model, pks = waiting.pop()
-        for some in chunks(pks) if reaches_tracked(model) else ():
+        for some in in_chunks(pks) if reaches_tracked(model) else ():
             going = all_rows(model, capture.alias).filter(pk__in=some)
             list(going.select_for_update().values_list("pk"))
             for field, deletes in _referring(model):

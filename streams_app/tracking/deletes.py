@@ -10,10 +10,11 @@ from django.db import connections, transaction
 from django.db.models.sql import DeleteQuery
 from django.db.models.sql.compiler import SQLDeleteCompiler
 
+from streams_app.core.chunks import in_chunks
 from streams_app.db.transactions import take_write_lock
 from streams_app.tracking import cascades
 from streams_app.tracking.capture import Capture, active_links, capturing
-from streams_app.tracking.rows import all_rows, chunks, lock_matching
+from streams_app.tracking.rows import all_rows, lock_matching
 
 Method = Callable[..., Any]
 
@@ -75,7 +76,7 @@ def in_one_go(original: Method) -> Method:
         joins = whole is not None and whole.alias == using
         with transaction.atomic(using=using, savepoint=False):
             take_write_lock(connections[using])
-            for pks in chunks(lock_matching(rows, *where)):
+            for pks in in_chunks(lock_matching(rows, *where)):
                 with nullcontext(whole) if joins else capturing(using) as capture:
                     assert capture is not None
                     for link in active_links(self.model):

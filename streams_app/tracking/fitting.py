@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from streams_app.core import codec
-from streams_app.core.codec import Message
+from streams_app.core.jsontext import encode_json
+from streams_app.core.message import MAX_DATA, Message
 from streams_app.errors import InvalidEvent
 from streams_app.outbox.write import new_message
 
@@ -40,6 +40,6 @@ def row_message(
 
 def _bulk(value: Any) -> int:
     try:
-        return len(codec.encode_json(value))
+        return len(encode_json(value))
     except InvalidEvent:
-        return codec.MAX_DATA * 1000
+        return MAX_DATA * 1000

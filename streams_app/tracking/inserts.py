@@ -9,9 +9,10 @@ from django.db.models import F, Q, Value
 from django.db.models.constants import OnConflict
 from django.db.models.expressions import DatabaseDefault
 
+from streams_app.core.chunks import in_chunks
 from streams_app.tracking.capture import Capture
 from streams_app.tracking.links import Link
-from streams_app.tracking.rows import all_rows, chunks, in_key_order, locked
+from streams_app.tracking.rows import all_rows, in_key_order, locked
 
 _UPSERT_TRIES = 10
 
@@ -104,7 +105,7 @@ class CapturedInsert:
     def _lock_rivals(self, keys: list[list[dict[str, Any]]]) -> set[Any]:
         """Watch the rows that these values will meet, and return their keys."""
         rivals: set[Any] = set()
-        for some in chunks([key for own in keys for key in own]):
+        for some in in_chunks([key for own in keys for key in own]):
             matches = self.stored.filter(Q(*(Q(**key) for key in some), _connector=Q.OR))
             rivals.update(pks := list(locked(in_key_order(matches)).values_list("pk", flat=True)))
             for link in [*self.links, *self.owner_links]:
@@ -122,7 +123,7 @@ class CapturedInsert:
             # A row that was updated, and not inserted, has the upsert's lock in `xmax`.
             unknown = self.stored.extra(where=["xmax <> 0"]).filter
             new = [pk for pk in pks if pk not in rivals]
-            if not tries_left or not any(unknown(pk__in=some).exists() for some in chunks(new)):
+            if not tries_left or not any(unknown(pk__in=some).exists() for some in in_chunks(new)):
                 break
             # Another transaction has created it meanwhile, so its old values are unknown.
             self.connection.savepoint_rollback(savepoint)
@@ -139,7 +140,7 @@ class CapturedInsert:
         # With several unique keys in play, a row that is added early can change which one an
         # object before it meets.
         size = 1 if len({tuple(key) for own in keys for key in own}) > 1 else len(objs)
-        parts = zip(chunks(objs, size), chunks(keys, size), strict=True)
+        parts = zip(in_chunks(objs, size), in_chunks(keys, size), strict=True)
         with self._failing_as_one_statement(objs):
             return [row for part in parts for row in self._add_then_update(*part)]
 

@@ -6,8 +6,8 @@ from django.core.exceptions import FieldDoesNotExist, ImproperlyConfigured
 from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 from django.db.models import F, ManyToManyField, OuterRef, QuerySet, Subquery
 
-from streams_app.core.codec import MAX_ID
 from streams_app.core.hashing import hash128
+from streams_app.core.ids import MAX_ID
 from streams_app.core.text import printable, suggest
 from streams_app.tracking.values import Converted, is_converted, plain
 

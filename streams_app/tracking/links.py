@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from django.db.models import Model
 
-from streams_app.tracking.rows import all_rows, chunks
+from streams_app.core.chunks import in_chunks
+from streams_app.tracking.rows import all_rows
 from streams_app.tracking.tracker import Tracker
 
 trackers: list[Tracker] = []
@@ -31,7 +32,7 @@ class Link(NamedTuple):
         rows = all_rows(model, alias)
         return [
             value
-            for chunk in chunks(pks)
+            for chunk in in_chunks(pks)
             for value in rows.filter(pk__in=chunk).values_list(self.column, flat=True)
         ]
 

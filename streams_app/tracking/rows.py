@@ -1,18 +1,11 @@
 """Read and lock the rows of a user's table."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.db import connections
 from django.db.models import Model, QuerySet
 
 from streams_app.db import orm_caches
-
-CHUNK = 500
-
-
-def chunks(values: Sequence[Any], size: int = CHUNK) -> Iterator[Sequence[Any]]:
-    return (values[start : start + size] for start in range(0, len(values), size))
 
 
 def all_rows(model: type[Model], alias: str) -> QuerySet[Any]:

@@ -9,13 +9,14 @@ from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.db import connections
 from django.db.models import F, Model
 
-from streams_app.core.codec import Message
+from streams_app.core.chunks import in_chunks
 from streams_app.core.declarations import StreamOptions
+from streams_app.core.message import Message
 from streams_app.core.text import suggest
 from streams_app.errors import InvalidEvent
 from streams_app.tracking.fitting import row_message
 from streams_app.tracking.keys import Key, stored_field
-from streams_app.tracking.rows import all_rows, chunks, in_key_order, locked
+from streams_app.tracking.rows import all_rows, in_key_order, locked
 from streams_app.tracking.values import Converted, differs, is_converted, plain
 
 Condition = Mapping[str, Any] | Callable[[dict[str, Any]], object]
@@ -132,7 +133,7 @@ class Tracker:
         query, connection = in_key_order(all_rows(self.model, alias)), connections[alias]
         query = locked(query) if lock else query
         rows: dict[Any, Row] = {}
-        for chunk in chunks(values):
+        for chunk in in_chunks(values):
             found = {}
             for row in query.filter(**{f"{lookup}__in": chunk}).values_list(*columns):
                 own = {name: row[place] for name, place in places.items()}

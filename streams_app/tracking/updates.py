@@ -15,11 +15,12 @@ from django.db.models.functions import Now
 from django.db.models.sql import Query, UpdateQuery
 from django.db.models.sql.where import AND, ExtraWhere
 
+from streams_app.core.chunks import CHUNK, in_chunks
 from streams_app.db.transactions import take_write_lock
 from streams_app.tracking.capture import Capture, capturing
 from streams_app.tracking.inserts import is_expression, unique_field_sets
 from streams_app.tracking.links import Link, tables_of
-from streams_app.tracking.rows import CHUNK, all_rows, chunks, lock_matching
+from streams_app.tracking.rows import all_rows, lock_matching
 
 _LARGE_EXPRESSION = 100
 _MOST_SQLITE_KEYS = 900
@@ -68,7 +69,7 @@ class CapturedUpdate:
             if not whole:
                 self._stop_the_clock(pks[0])
             count = 0
-            for some in [pks] if whole else chunks(pks):
+            for some in [pks] if whole else in_chunks(pks):
                 with capturing(self.alias) as capture:
                     self._watch(capture, some)
                     count += self._execute(some, in_order=whole)
@@ -164,7 +165,7 @@ class CapturedUpdate:
         )
         found = dict(
             row
-            for some in chunks(pks)
+            for some in in_chunks(pks)
             for row in self.rows.filter(pk__in=some).values_list("pk", selected)
         )
         if any(isinstance(node, Func) and not node.source_expressions for node in _nodes(value)):

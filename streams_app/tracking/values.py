@@ -10,7 +10,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 from django.db.models import ExpressionWrapper, Field
 from django.db.models.expressions import Col
 
-from streams_app.core import codec
+from streams_app.core.jsontext import plain_binary, plain_value
 
 
 def plain(value: Any) -> Any:
@@ -23,9 +23,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(plain, value))
     if isinstance(value, bytes | memoryview):
-        return codec.plain_binary(value)
+        return plain_binary(value)
     try:
-        return plain(codec.plain_value(value))
+        return plain(plain_value(value))
     except (TypeError, ValueError):
         return str(value)
 

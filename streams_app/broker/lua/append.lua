@@ -1,7 +1,8 @@
 -- Append events under consecutive IDs, unless an entry that should be there is gone.
 -- ARGV: the ID to stay above (milliseconds, sequence), the layout, the events, then each anchor's
 --   entry ID and event ID. The layout is JSON: {{{field, the value that all share or false}...},
---   how many of the last may be empty}. The events are one JSON array of their other values.
+--   how many of the last may be empty}. The events are one JSON array of their other values,
+--   each event's followed by its further attributes: a JSON object, or ''.
 -- Returns the first new ID, or nil if an anchor is gone.
 if not holds_all(5, #ARGV) then return false end
 local values, command, slots = cjson.decode(ARGV[4]), {'XADD', key, ''}, {}
@@ -10,6 +11,8 @@ for i, field in ipairs(layout) do
   command[2 * i + 2], command[2 * i + 3] = field[1], field[2]
   if not field[2] then slots[#slots + 1] = 2 * i + 3 end
 end
+
+local width = #slots + 1
 
 local time = redis.call('TIME')
 local ms, seq = time[1] * 1000 + math.floor(time[2] / 1000), 0
@@ -30,12 +33,18 @@ local function add(before)
       last = last + 2
     end
   end
+  if values[before + width] ~= '' then
+    for name, value in pairs(cjson.decode(values[before + width])) do
+      command[last + 1], command[last + 2] = name, value
+      last = last + 2
+    end
+  end
   return redis.pcall(unpack(command, 1, last))
 end
 
 local function add_first()
   -- The outbox packs an ID into 64 bits, with six digits for the sequence.
-  if seq + #values / #slots >= 999999 then ms, seq = ms + 1, 0 end
+  if seq + #values / width >= 999999 then ms, seq = ms + 1, 0 end
   if ms > 9e12 then return {err = 'ERR another producer gave ' .. key .. ' an ID that is not a time'} end
   return add(0)
 end
@@ -47,7 +56,7 @@ if type(first) == 'table' and string.find(first.err, 'ID') then
   first = add_first()
 end
 if type(first) == 'table' then return first end
-for before = #slots, #values - 1, #slots do
+for before = width, #values - 1, width do
   seq = seq + 1
   local added = add(before)
   if type(added) == 'table' then return added end

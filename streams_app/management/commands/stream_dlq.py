@@ -156,6 +156,8 @@ class Command(StreamsCommand):
         record |= {"database": row._state.db, "time": row.updated_at.isoformat()}
         record["data"] = self._reveal(payloads.content(row.stream, row.entry()))
         record["previous"] = self._reveal(payloads.previous(row.stream, row.entry()))
+        if message := payloads.read(row.stream, row.entry()):
+            record |= payloads.context_record(message, self._reveal)
         if row.edited_fields:
             record["original_data"] = self._reveal(
                 payloads.content(row.stream, row.original_entry())
@@ -173,10 +175,10 @@ class Command(StreamsCommand):
             record = self._record(row)
             history, traceback = record.pop("history"), record.pop("traceback")
             for name, value in record.items():
-                is_payload = name in ("data", "previous", "original_data")
+                is_payload = name in ("data", "previous", "original_data", "headers")
                 if value is not None:
                     text = payloads.as_text(value) if is_payload else printable(str(value))
-                    self.stdout.write(f"{name + ':':<13}{text}")
+                    self.stdout.write(f"{name + ':':<16}{text}")
             notes = [
                 (note["time"][:19], note["attempt"], note["by"], note["text"]) for note in history
             ]

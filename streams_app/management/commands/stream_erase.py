@@ -19,6 +19,7 @@ class Command(StreamsCommand):
         add = parser.add_argument
         add("--key", required=True, type=arguments.some_text, help="The events' ordering key.")
         add("--stream", action="append", default=[], help="Default: all. May be repeated.")
+        add("--tenant", help="The events' `tenant` header, or '' for those without one.")
         add("--dry-run", action="store_true", help="Say what would happen.")
         add("--force", action="store_true", help="Also what a group has yet to apply.")
 
@@ -26,7 +27,10 @@ class Command(StreamsCommand):
         with Broker() as broker:
             for stream in options["stream"]:
                 groups.stream_keys(broker, stream)
-            eraser = Eraser(broker, options["key"], options["stream"])
+            eraser = Eraser(broker, options["key"], options["stream"], options["tenant"] or "")
+            if options["tenant"] is None and (tenants := eraser.other_tenants()):
+                named = ", ".join(map(repr, tenants))
+                raise Refused(f"Tenants have this key ({named}). Choose one with --tenant.")
             dry_run, force = options["dry_run"], options["force"]
             found = eraser.find() if dry_run else eraser.erase(self.actor, force=force)
         if unapplied := list(found.unapplied.values()):

@@ -46,7 +46,9 @@ class Command(StreamsCommand):
                 line = f"{label} {problem.subject}: {problem.text} {problem.remedy}"
                 self.stdout.write(printable(f"{line} (since {local_time(problem.since)})"))
             if verdict.headline:
-                self.stdout.write(verdict.headline if verdict.problems else "Healthy.")
+                self.stdout.write(
+                    verdict.headline if verdict.problems or verdict.idle else "Healthy."
+                )
         if options["check"] and not verdict.passes:
             raise CommandError("The check failed.")
 
@@ -69,6 +71,19 @@ class Command(StreamsCommand):
         ]
         self.table(("GROUP", "BACKLOG", "OLDEST", "PENDING", "RETRYING", "DEAD", "WORKERS"), groups)
         self.stdout.write("")
+        ticks = [
+            (f"{stream.name}/{schedule.type}", schedule.when, local_time(schedule.next_tick))
+            for stream in now.streams.values()
+            for schedule in stream.schedules
+        ]
+        unhandled = [(s.name, *pair) for s in now.streams.values() for pair in s.unhandled.items()]
+        for headings, rows in (
+            (("SCHEDULE", "WHEN", "NEXT TICK"), ticks),
+            (("STREAM", "TYPE THAT NO GROUP HERE HANDLES", "LAST 24 HOURS"), unhandled),
+        ):
+            if rows:
+                self.table(headings, rows)
+                self.stdout.write("")
         for outbox in now.outboxes:
             state = "running" if outbox.relay_alive else "not running"
             self.stdout.write(f"The relay of database {outbox.database} is {state}.")

@@ -6,8 +6,9 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from streams_app.broker import Broker
-from streams_app.core import clock, codec
+from streams_app.core import clock
 from streams_app.core.entries import Entry, id_instant
+from streams_app.core.message import wire_time
 from streams_app.core.text import mask, printable
 from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand, local_time
@@ -61,10 +62,11 @@ class Command(StreamsCommand):
         data, previous = shown if options["unmasked"] else mask(shown)
         time = message.time if message else id_instant(entry.id)
         if options["json"]:
-            record: dict[str, Any] = {"entry_id": entry.id, "time": codec.wire_time(time)}
+            record: dict[str, Any] = {"entry_id": entry.id, "time": wire_time(time)}
             if message is None:
                 return payloads.as_text(record | {"fields": data}, indent=None)
             record |= dict(zip(("id", "type", "key", "business_id"), message, strict=False))
+            record |= payloads.context_record(message, dict if options["unmasked"] else mask)
             return payloads.as_text(record | {"data": data, "previous": previous}, indent=None)
         what = printable(f"{message.type} {message.business_id}") if message else "(undecodable)"
         when = local_time(clock.to_datetime(time))

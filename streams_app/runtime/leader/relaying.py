@@ -1,4 +1,4 @@
-"""The relay's and housekeeping's threads."""
+"""The threads of the relay, the scheduler and housekeeping."""
 
 import threading
 import time
@@ -6,11 +6,13 @@ from contextlib import closing, nullcontext
 from functools import partial
 
 from streams_app.conf import get_settings
+from streams_app.core.declarations import registry
 from streams_app.db.aliases import candidate_aliases, has_writable_outbox, home_alias
 from streams_app.db.connections import close_connections
 from streams_app.outbox.relay import Relay
 from streams_app.runtime.connections import ConnectionPool
 from streams_app.runtime.leader.housekeeping import Housekeeper
+from streams_app.runtime.leader.scheduler import Scheduler
 from streams_app.runtime.task import Task
 
 RECHECK_ALIAS_EVERY = 30.0
@@ -73,6 +75,9 @@ class Relaying:
         self.relays = {one.alias: one.relay for one in each}
         self.tasks = [one.task() for one in each]
         self._housekeeping_at = time.monotonic() + get_settings().housekeeping_every
+        if registry.schedules():
+            scheduler = Scheduler(heartbeat_pool, stop, burst=burst)
+            self.tasks.append(Task("The scheduler", scheduler.step, stop))
         if not burst:
             self.tasks.append(Task("Housekeeping", self._keep_house_when_due, stop))
 

@@ -39,6 +39,21 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Checkpoint",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("group_identity", models.BigIntegerField()),
+                ("partition", models.SmallIntegerField()),
+                ("number", models.BigIntegerField(default=0)),
+                ("term", models.BigIntegerField(default=0)),
+                ("through", models.BigIntegerField()),
+                ("began_after", models.BigIntegerField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
             name="DatabaseToken",
             fields=[
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),
@@ -62,6 +77,17 @@ class Migration(migrations.Migration):
                 ("error", models.TextField(blank=True)),
                 ("probes", models.IntegerField(default=0)),
                 ("next_probe_at", streams_app.models.fields.InstantField(default=0)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="ScheduleState",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("identity", models.BigIntegerField(unique=True)),
+                ("published_through", models.BigIntegerField()),
             ],
             options={
                 "default_permissions": (),
@@ -93,6 +119,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="failedevent",
+            name="tenant",
+            field=models.CharField(max_length=255, null=True, verbose_name="tenant"),
+        ),
+        migrations.AddField(
+            model_name="failedevent",
             name="unless_overtaken",
             field=models.BooleanField(null=True),
         ),
@@ -105,6 +136,7 @@ class Migration(migrations.Migration):
                     ("debounce", "Debounce"),
                     ("rate", "Rate"),
                     ("breaker", "Breaker"),
+                    ("newer", "Newer Worker"),
                     ("probe", "Probe"),
                     ("trial", "Trial"),
                 ],
@@ -144,13 +176,38 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="outboxevent",
-            name="for_group",
-            field=models.CharField(max_length=100, null=True),
+            name="attributes",
+            field=models.TextField(null=True),
+        ),
+        migrations.AddField(
+            model_name="outboxevent",
+            name="correlation_hash",
+            field=models.BigIntegerField(null=True),
+        ),
+        migrations.AddField(
+            model_name="outboxevent",
+            name="tenant",
+            field=models.CharField(max_length=255, null=True, verbose_name="tenant"),
+        ),
+        migrations.AddField(
+            model_name="processedevent",
+            name="tenant",
+            field=models.CharField(max_length=255, null=True, verbose_name="tenant"),
+        ),
+        migrations.AddField(
+            model_name="processedevent",
+            name="version",
+            field=models.IntegerField(null=True),
         ),
         migrations.AddField(
             model_name="streamrecord",
             name="max_age",
             field=models.FloatField(null=True),
+        ),
+        migrations.AddField(
+            model_name="tally",
+            name="type",
+            field=models.CharField(max_length=255, null=True),
         ),
         migrations.AlterField(
             model_name="outboxevent",
@@ -168,24 +225,10 @@ class Migration(migrations.Migration):
                 verbose_name="state",
             ),
         ),
-        migrations.CreateModel(
-            name="Checkpoint",
-            fields=[
-                ("id", models.BigAutoField(primary_key=True, serialize=False)),
-                ("group_identity", models.BigIntegerField()),
-                ("partition", models.SmallIntegerField()),
-                ("number", models.BigIntegerField(default=0)),
-                ("term", models.BigIntegerField(default=0)),
-                ("through", models.BigIntegerField()),
-                ("began_after", models.BigIntegerField()),
-            ],
-            options={
-                "default_permissions": (),
-                "constraints": [
-                    models.UniqueConstraint(
-                        fields=("group_identity", "partition"), name="streams_checkpoint_unique"
-                    )
-                ],
-            },
+        migrations.AddConstraint(
+            model_name="checkpoint",
+            constraint=models.UniqueConstraint(
+                fields=("group_identity", "partition"), name="streams_checkpoint_unique"
+            ),
         ),
     ]

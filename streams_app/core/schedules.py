@@ -1,0 +1,91 @@
+"""When a recurring event is due."""
+
+from dataclasses import dataclass, field
+from datetime import tzinfo
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+from django.core.exceptions import ImproperlyConfigured
+from django.utils import timezone
+
+from streams_app.core import clock
+from streams_app.core.hashing import hash64
+
+SHORTEST_PERIOD = 0.1
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    stream: str
+    type: str
+    cron: str = ""
+    zone: tzinfo | None = None
+    every: int = 0
+    """Microseconds. Ticks are its multiples since 1970, so all processes agree on them."""
+    payloads: list[str] = field(default_factory=list, compare=False)
+    """As JSON. A tick publishes one event for each."""
+
+    @property
+    def when(self) -> str:
+        if self.every:
+            return f"every {self.every / clock.SECOND:.10g} s"
+        return f"{self.cron} ({self.zone or timezone.get_default_timezone()})"
+
+    @property
+    def identity(self) -> int:
+        """A changed expression starts afresh, so it has missed no tick."""
+        return hash64(f"{self.stream}\0{self.type}\0{self.when}")
+
+    def next_after(self, instant: int) -> int:
+        if self.every:
+            return (instant // self.every + 1) * self.every
+        start = clock.to_datetime(instant).astimezone(self.zone or timezone.get_default_timezone())
+        # In the hour that repeats in autumn, the first can be that of an hour ago.
+        return next(t for t in map(clock.to_instant, CronSim(self.cron, start)) if t > instant)
+
+    def latest(self, after: int, through: int) -> int | None:
+        """The last tick in this span. It looks back in growing steps, so downtime costs nothing."""
+        step = self.every or clock.SECOND
+        while (tick := self.next_after(start := max(through - step, after))) > through:
+            if start == after:
+                return None
+            step *= 4
+        while (following := self.next_after(tick)) <= through:
+            tick = following
+        return tick
+
+
+def clean_cron(expression: object) -> str:
+    text = " ".join(expression.split()) if isinstance(expression, str) else ""
+    text = _NICKNAMES.get(text.lower(), text)
+    try:
+        # A sixth field means seconds to some libraries, and years to others.
+        if len(text.split()) != 5:
+            raise CronSimError("It needs five fields: minute, hour, day, month and weekday")
+        next(CronSim(text, clock.to_datetime(clock.now())))
+    except (CronSimError, StopIteration) as error:
+        reason = str(error) or "It names no day that ever comes"
+        raise ImproperlyConfigured(
+            f'cron={expression!r} is not an expression such as "0 3 * * *". {reason}.'
+        ) from None
+    return text
+
+
+def clean_zone(zone: object) -> tzinfo | None:
+    if zone is None or isinstance(zone, tzinfo):
+        return zone
+    try:
+        return ZoneInfo(str(zone).strip())
+    except (LookupError, ValueError, OSError):
+        raise ImproperlyConfigured(
+            f'tz={zone!r} is not the name of a time zone, such as "Europe/Berlin".'
+        ) from None

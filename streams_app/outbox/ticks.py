@@ -1,0 +1,35 @@
+"""Publish the ticks of schedules."""
+
+import json
+import uuid
+from collections.abc import Iterator
+
+from streams_app.core.declarations import registry
+from streams_app.core.hashing import hash128
+from streams_app.core.message import Message
+from streams_app.core.schedules import Schedule
+from streams_app.db import schedules
+from streams_app.db.aliases import home_alias
+from streams_app.db.transactions import guarded_transaction
+from streams_app.outbox import write
+from streams_app.outbox.drafts import Draft, to_message
+
+
+def messages(schedule: Schedule, tick: int) -> Iterator[Message]:
+    """Each has a key to itself, so a run that fails holds up no later one."""
+    for data in map(json.loads, schedule.payloads):
+        message, _ = to_message(registry.streams[schedule.stream], Draft(schedule.type, data))
+        # While a deploy changes the expression, old and new workers may both have this tick.
+        digest = hash128(f"{schedule.stream} {schedule.type} {tick} {message.data}".encode())
+        own = str(uuid.UUID(digest, version=4))
+        yield message._replace(id=own, key=own, business_id=own, time=tick)
+
+
+def publish(schedule: Schedule, tick: int) -> bool:
+    """False if another process has published it, or a later one."""
+    with guarded_transaction(home_alias()):
+        owed = schedules.state_of(schedule).filter(published_through__lt=tick)
+        if not owed.update(published_through=tick):
+            return False
+        write.insert(home_alias(), registry.streams[schedule.stream], [*messages(schedule, tick)])
+    return True
