@@ -68,3 +68,9 @@ def own_redis(world):
         world.use(server)
         yield server
         world.stop_all()
+
+
+@pytest.fixture
+def boss(world, admin_client):
+    """A superuser's browser."""
+    return admin_client

@@ -9,7 +9,7 @@ from django.db import connection
 from streams_app import Stream, muted
 from streams_app.broker import Broker
 from streams_app.models import AuditRecord, DeadLetter, FailedEvent, OutboxEvent, ProcessedEvent
-from streams_app.operations import pending
+from streams_app.operations import pending, pending_actions
 from tests.probe.models import Effect, Item, Shop
 from tests.world import in_thread, publish_numbers, several_writers
 from tools.processes import wait_for
@@ -63,8 +63,9 @@ def lose_its_dedup_row(world):
 
 
 def lose_its_stored_row(world):
-    world.strand()
-    pending.move_to_dead_letters(Broker(), pending.page(Broker())[0][0].address, "a test")
+    (entry_id,) = world.strand()
+    chosen = {pending.Address("s", -1, "g", entry_id): "gone"}
+    pending_actions.move_to_dead_letters(Broker(), chosen, "a test")
     FailedEvent.objects.all().delete()
 
 

@@ -34,7 +34,7 @@ def test_the_backlog_is_true_even_after_trimming(world, monkeypatch, read, count
 
 def test_check(world):
     stream = world.declare(max_attempts=1)
-    assert "Healthy." in world.command("stream_status", "--check")
+    assert "Nothing is urgent" in world.command("stream_status", "--check")
     publish_numbers(stream, range(3))
     assert problem_codes(world) == {"no_relay"}
     world.relay()

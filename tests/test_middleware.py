@@ -167,7 +167,8 @@ def test_the_sentry_recipe(settings, monkeypatch):
             reports.extend(filter(None, [envelope.get_event()]))
 
     (stream := Stream("s")).handler("t", group="g", max_attempts=2)(lambda event: 1 / 0)
-    sentry_sdk.init(transport=Recording, default_integrations=False, traces_sample_rate=1)
+    options = {"default_integrations": False, "traces_sample_rate": 1}
+    sentry_sdk.init("http://key@127.0.0.1:1/1", transport=Recording, **options)
     try:
         with sentry_sdk.start_span(name="request") as request:
             stream.publish("t", {})

@@ -67,6 +67,7 @@ def test_wire_format(world):
         "type": "t",
         "subject": str(uuid.UUID(int=2)),
         "businessid": "7",
+        "datacontenttype": "application/json",
     }
     assert uuid.UUID(event.id).version == 7
 

@@ -4,19 +4,19 @@ from django.contrib import admin
 from django.contrib.admin import AdminSite
 
 from streams_app import models
-from streams_app.admin import failures, overview, pending, records, timeline
+from streams_app.admin import dead_letters, failures, history, overview, pending, records, timeline
 
 
 def register(site: AdminSite) -> None:
     site.register(models.Overview, overview.OverviewAdmin)
     site.register(models.Timeline, timeline.TimelineAdmin)
     site.register(models.PendingEntry, pending.PendingEntryAdmin)
-    site.register(models.DeadLetter, failures.DeadLetterAdmin)
+    site.register(models.DeadLetter, dead_letters.DeadLetterAdmin)
     site.register(models.FailedEvent, failures.RetryingAdmin)
     site.register(models.OutboxEvent, records.OutboxAdmin)
     site.register(models.ScheduledEvent, records.ScheduledAdmin)
     site.register(models.ProcessedEvent, records.ProcessedAdmin)
-    site.register(models.OperatorAction, records.OperatorActionAdmin)
+    site.register(models.OperatorAction, history.OperatorActionAdmin)
 
 
 register(admin.site)

@@ -1,23 +1,28 @@
 """What all our admin pages share: permissions, links and rendering."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 from urllib.parse import urlencode
 
 import django
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
+from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.utils import timezone
+from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.translation import gettext as _
 
+from streams_app.core.masking import mask
 from streams_app.core.message import Context
-from streams_app.core.text import mask, printable, shorten
+from streams_app.core.text import printable, shorten
 from streams_app.db import registration
+from streams_app.db.aliases import home_alias
 from streams_app.operations import payloads
+from streams_app.operations.actions import Action
 
 PAGE_TIMEOUT = 2.0
 """Seconds that a page waits for Redis."""
@@ -35,12 +40,13 @@ def show_business_id(business_id: str, event_id: str) -> str:
     return shorten(printable(business_id), 60)
 
 
-def show_payload(value: Any) -> str:
-    return shorten(payloads.as_text(mask(value)), _LONGEST_PAYLOAD)
+def show_payload(value: Any, whole: Any) -> str:
+    """`whole` is the rest of its event, whose secrets it may repeat."""
+    return shorten(payloads.as_text(mask(value, whole)), _LONGEST_PAYLOAD)
 
 
-def context_facts(context: Context) -> list[tuple[str, str]]:
-    headers = mask(dict(context.headers))
+def context_facts(context: Context, whole: Any) -> list[tuple[str, str]]:
+    headers = mask(dict(context.headers), whole)
     return [
         (_("Version"), str(context.version) if context.version > 1 else ""),
         (_("Correlation ID"), printable(context.correlation_id)),
@@ -80,9 +86,13 @@ class StreamsAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             return view(request, **kwargs)
 
         url_name = f"streams_app_{self.opts.model_name}_{name}"
-        return path(pattern, self.admin_site.admin_view(checked), name=url_name)
+        wrapped = self.admin_site.admin_view(checked)
+        # A long action commits as it goes, with its record, even under ATOMIC_REQUESTS.
+        for alias in connections:
+            wrapped = transaction.non_atomic_requests(using=alias)(wrapped)
+        return path(pattern, wrapped, name=url_name)
 
-    def url(self, model: str, name: str = "changelist", *args: Any, **query: Any) -> str:
+    def url(self, model: str, name: str = "changelist", /, *args: Any, **query: Any) -> str:
         address = reverse(f"{self.admin_site.name}:streams_app_{model}_{name}", args=args)
         given = {key: value for key, value in query.items() if value is not None}
         return f"{address}?{urlencode(given)}" if given else address
@@ -91,6 +101,18 @@ class StreamsAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         self, request: HttpRequest, model: str, name: str = "changelist", *args: Any, **query: Any
     ) -> str:
         return self.url(model, name, *args, **query) if self.may(request, "view", model) else ""
+
+    def tell(self, request: HttpRequest, action: Action, done: str, awaited: Sequence[str]) -> None:
+        """What was changed, what that still waits for, and what was left as it was."""
+        if action.count:
+            text = " ".join([done % {"count": f"{action.count:,}"}, *awaited])
+            self.message_user(request, text, messages.WARNING if awaited else messages.SUCCESS)
+        for reason, count in action.left.items():
+            text = _("Left as they were: %(count)s.") % {"count": f"{count:,}"}
+            self.message_user(request, f"{text} {reason}", messages.WARNING)
+        if not action.count and not action.left:
+            text = _("Nothing was changed. Someone may have been quicker, or it was done already.")
+            self.message_user(request, text, messages.WARNING)
 
     def render(
         self, request: HttpRequest, template: str, title: Any, **context: Any
@@ -104,3 +126,20 @@ class StreamsAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 def actor(request: HttpRequest) -> str:
     return str(request.user.get_username())
+
+
+def way_back(request: HttpRequest, otherwise: str) -> str:
+    """The page that the operator came from, with its filter and page number."""
+    address = request.POST.get("next") or request.GET.get("next", "")
+    is_ours = address.startswith("/") and address.isprintable()
+    return address if is_ours and url_has_allowed_host_and_scheme(address, None) else otherwise
+
+
+def unless_home(alias: str | None) -> str | None:
+    """For the `database` of a link."""
+    return None if alias == home_alias() else alias
+
+
+def filters_of(request: HttpRequest) -> dict[str, str]:
+    """A list's query, without its page number."""
+    return {name: str(value) for name, value in request.GET.items() if name != "p"}

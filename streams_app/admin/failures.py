@@ -1,48 +1,90 @@
-"""Dead letters and retrying events."""
+"""Retrying events, and what dead letters share with them."""
 
 from datetime import datetime
-from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
-from django.contrib import admin, messages
+from django.contrib import admin
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
-from django.urls import URLPattern
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from streams_app.admin import tables
-from streams_app.admin.base import actor, context_facts, show_payload, show_time
-from streams_app.consumer.overtaking import overtaken
+from streams_app.admin import filters
+from streams_app.admin.base import context_facts, show_payload, show_time
+from streams_app.admin.decisions import DecidingAdmin, Decision
+from streams_app.admin.tables import column
+from streams_app.core import clock
 from streams_app.core.declarations import registry
-from streams_app.core.text import mask, printable, shorten
-from streams_app.errors import Refused
+from streams_app.core.text import printable, shorten
 from streams_app.models import FailedEvent
-from streams_app.operations import dead_letters, payloads, waiting
-from streams_app.operations.dead_letters import Rows
+from streams_app.operations import actions, awaited, causes, payloads, waiting
+from streams_app.operations.selection import Rows
 
-MOST_CAUSES = 200
+MOST_MESSAGES = 100
+FILTERS = (
+    filters.StreamFilter,
+    filters.GroupFilter,
+    filters.TypeFilter,
+    filters.CauseFilter,
+    filters.RecentFilter,
+    filters.MessageFilter,
+)
 
 
-class FailureAdmin(tables.TableAdmin):
-    large_columns = ("fields", "edited_fields", "traceback", "history")
-    list_filter = (
-        tables.DatabaseFilter,
-        tables.StreamFilter,
-        tables.GroupFilter,
-        tables.TypeFilter,
-        tables.CauseFilter,
-        tables.RecentFilter,
-    )
+def next_attempt(row: FailedEvent) -> str:
+    if row.run:
+        return _("running on %(worker)s") % {"worker": row.owner}
+    if row.waits_for == row.Wait.RATE:
+        return _("in its turn, under the handler's rate")
+    if row.waits_for == row.Wait.BREAKER:
+        return _("when the handler's breaker closes")
+    if row.waits_for == row.Wait.NEWER_WORKER:
+        return _("when a worker with newer code runs")
+    if row.due_at is None:
+        return _("behind an earlier event of its key")
+    if clock.to_instant(row.due_at) <= clock.now():
+        return _("as soon as a worker takes it")
+    if row.waits_for in (row.Wait.SNOOZE, row.Wait.DEBOUNCE):
+        why = _("snoozed") if row.waits_for == row.Wait.SNOOZE else _("debounced")
+        return f"{show_time(row.due_at)} ({why})"
+    return show_time(row.due_at)
 
-    @admin.display(description=gettext_lazy("error"))
+
+def _history(row: FailedEvent, notes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Its attempts, and between them what operators decided."""
+    lines = [note | {"time": datetime.fromisoformat(note["time"])} for note in notes]
+    for decision in actions.decisions(row.identity):
+        text = _("Operator action: %(action)s") % {"action": decision.action}
+        lines.append({"time": decision.time, "by": decision.actor, "text": text})
+    in_order = sorted(lines, key=lambda line: line["time"])
+    return [line | {"time": show_time(line["time"])} for line in in_order]
+
+
+class FailureAdmin(DecidingAdmin):
+    large_columns = ("traceback", "history")
+    list_filter: ClassVar[Any] = (filters.DatabaseFilter, *FILTERS)
+
+    @column(gettext_lazy("error"))
     def summary(self, row: FailedEvent) -> str:
-        return shorten(row.error.partition("\n")[0], 100)
+        return shorten(payloads.error_line(row), 140)
+
+    def describe(self, rows: Rows, count: int) -> dict[str, Any]:
+        found = causes.variants(rows, shown=MOST_MESSAGES)
+        return {
+            "variants": [(registry.label(*variant.place[:2]), variant) for variant in found],
+            "undescribed": count - sum(variant.count for variant in found),
+        }
+
+    def status_facts(self, row: FailedEvent) -> list[tuple[str, str]]:
+        blocked = awaited.by_groups([(row.stream, row.group)])
+        return [(_("Next attempt"), next_attempt(row)), (_("Held up"), " ".join(blocked))]
 
     def details(self, request: HttpRequest, row: FailedEvent) -> dict[str, Any]:
+        errors, entry, whole = payloads.errors(row), row.entry(), payloads.of_row(row)
         facts = [
+            *self.status_facts(row),
             (_("Group"), registry.label(row.stream, row.group)),
-            (_("Error"), row.error),
+            (_("Last error"), errors.error),
             (_("Cause"), row.cause),
             (_("Attempts"), str(row.attempts)),
             (_("Snoozes"), str(row.snoozes or "")),
@@ -51,159 +93,25 @@ class FailureAdmin(tables.TableAdmin):
             (_("Entry"), row.entry_id),
             (_("Stored"), show_time(row.created_at)),
         ]
-        entry = row.entry()
         message = payloads.read(row.stream, entry)
-        facts += context_facts(message.context) if message else []
-        label = _("Data") if message else _("Raw entry")
-        blocks = [(label, show_payload(payloads.content(row.stream, entry)))]
+        facts += context_facts(message.context, whole) if message else []
+        label = _("Data, as edited") if row.edited_fields else _("Data")
+        values = [(label if message else _("Raw entry"), payloads.content(row.stream, entry))]
         if previous := payloads.previous(row.stream, entry):
-            blocks.append((_("Previous values"), show_payload(previous)))
+            values.append((_("Previous values"), previous))
         if row.edited_fields:
             original = payloads.content(row.stream, row.original_entry())
-            blocks.append((_("Original, before the edit"), show_payload(original)))
-        history = [
-            {**note, "time": show_time(datetime.fromisoformat(note["time"]))}
-            for note in row.attempt_history()
-        ]
+            values.append((_("Original, before the edit"), original))
+        blocks = [(label, show_payload(value, whole)) for label, value in values]
         return {
             "facts": facts,
-            "blocks": [*blocks, (_("Traceback"), row.traceback)],
-            "history": history,
+            "blocks": [*blocks, (_("Traceback"), errors.traceback)],
+            "history": _history(row, errors.history),
         }
-
-
-def _order_warning(rows: Rows) -> str:
-    count = overtaken(rows).count()
-    text = _(
-        "Later events of the same key have already been applied, or it is too long ago to tell "
-        "(for %(count)s of these). "
-        "They are replayed only if you confirm that this may happen out of order."
-    )
-    return text % {"count": f"{count:,}"} if count else ""
-
-
-def _confirms_disorder(request: HttpRequest) -> bool:
-    return request.POST.get("out_of_order") == "1"
-
-
-class DeadLetterAdmin(FailureAdmin):
-    list_display = ("subject", "type", "stream_and_group", "summary", "died")
-    actions = ("replay", "discard")
-    button_labels = {"replay": gettext_lazy("Replay"), "discard": gettext_lazy("Discard")}
-
-    def has_replay_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, "replay")
-
-    def has_discard_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, "discard")
-
-    def get_urls(self) -> list[URLPattern]:
-        return [
-            self.route("causes/", self._causes_view, "causes"),
-            self.route("<int:row_id>/edit/", self._edit_view, "edit", verb="edit"),
-            *super().get_urls(),
-        ]
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        causes_url = self.url("deadletter", "causes", database=request.GET.get("database"))
-        return super().changelist_view(request, {"causes_url": causes_url})
-
-    @admin.display(description=gettext_lazy("time"))
-    def died(self, row: FailedEvent) -> str:
-        return show_time(row.updated_at)
-
-    @admin.action(description=gettext_lazy("Replay selected dead letters"), permissions=["replay"])
-    def replay(self, request: HttpRequest, rows: Rows) -> HttpResponse | None:
-        return self.confirm_then(
-            request,
-            rows,
-            partial(dead_letters.replay, out_of_order=_confirms_disorder(request)),
-            time_column="updated_at",
-            question=_(
-                "Dead letters to replay: %(count)s. They run in their original order, "
-                "and only in the group where they failed."
-            ),
-            done=_("Dead letters replayed: %(count)d."),
-            warning=_order_warning,
-        )
-
-    @admin.action(
-        description=gettext_lazy("Discard selected dead letters"), permissions=["discard"]
-    )
-    def discard(self, request: HttpRequest, rows: Rows) -> HttpResponse | None:
-        return self.confirm_then(
-            request,
-            rows,
-            dead_letters.discard,
-            time_column="updated_at",
-            question=_("Dead letters to discard: %(count)s. Their group will never apply them."),
-            done=_("Dead letters discarded: %(count)d."),
-        )
-
-    def details(self, request: HttpRequest, row: FailedEvent) -> dict[str, Any]:
-        details = super().details(request, row)
-        if row.line is not None:
-            details["facts"].insert(1, (_("Order"), _("Later events of its key wait for it.")))
-        return details | {
-            "warning": _order_warning(self.get_queryset(request).filter(id=row.id)),
-            "edit_url": self.may(request, "edit") and self.row_url(row, "edit"),
-        }
-
-    def _causes_view(self, request: HttpRequest) -> HttpResponse:
-        rows = self.get_queryset(request).defer(None)
-        scope = {
-            name: request.GET[name].replace("\0", "")
-            for name in ("stream", "group")
-            if name in request.GET
-        }
-        if "group" in scope:
-            rows = dead_letters.of_group(rows, scope.pop("group"))
-        causes = list(dead_letters.causes(rows.filter(**scope))[:MOST_CAUSES])
-        errors = dict(rows.filter(id__in=[c["example"] for c in causes]).values_list("id", "error"))
-        for cause in causes:
-            cause["group"] = registry.shown_name(cause["stream"], cause["group"])
-            query = {name: cause[name] for name in ("stream", "group", "cause")}
-            cause["url"] = self.url("deadletter", database=request.GET.get("database"), **query)
-            cause["error"] = shorten(errors.get(cause["example"], "").partition("\n")[0], 160)
-            cause["first"], cause["last"] = show_time(cause["first"]), show_time(cause["last"])
-        buttons = [(name, self.button_labels[name]) for name in self.get_actions(request)]
-        return self.render(
-            request, "causes", _("Dead letters by cause"), causes=causes, buttons=buttons
-        )
-
-    def _edit_view(self, request: HttpRequest, row_id: int) -> HttpResponse:
-        row = self.find_row(request, row_id)
-        back = redirect(self.url("deadletter", database=request.GET.get("database")))
-        if row is None:
-            return back
-        text, error = payloads.as_text(mask(payloads.content(row.stream, row.entry()))), ""
-        if request.method == "POST":
-            text = request.POST.get("payload", "")
-            try:
-                dead_letters.edit_and_replay(
-                    row, text, actor(request), out_of_order=_confirms_disorder(request)
-                )
-            except Refused as refusal:
-                error = str(refusal)
-            else:
-                self.message_user(request, _("The edited event was replayed."), messages.SUCCESS)
-                return back
-        warning = _order_warning(self.get_queryset(request).filter(id=row.id))
-        title = _("Edit and replay %(event)s") % {"event": shorten(printable(str(row)), 120)}
-        return self.render(
-            request,
-            "edit",
-            title,
-            payload=text,
-            error=error,
-            warning=warning,
-            may_overtake=bool(warning),
-            back_url=self.row_url(row),
-        )
 
 
 class RetryingAdmin(FailureAdmin):
-    list_display = ("subject", "type", "stream_and_group", "summary", "attempts", "next_attempt")
+    list_display = ("subject", "event_type", "stream_and_group", "summary", "tries", "due")
     actions = ("run_now", "cancel")
     button_labels = {
         "run_now": gettext_lazy("Run now"),
@@ -219,52 +127,39 @@ class RetryingAdmin(FailureAdmin):
     def get_queryset(self, request: HttpRequest) -> Rows:
         return super().get_queryset(request).filter(state=FailedEvent.State.WAITING)
 
-    @admin.display(description=gettext_lazy("next attempt"))
-    def next_attempt(self, row: FailedEvent) -> str:
-        if row.run:
-            return _("running on %(worker)s") % {"worker": row.owner}
-        if row.waits_for == row.Wait.RATE:
-            return _("in its turn, under the handler's rate")
-        if row.waits_for == row.Wait.BREAKER:
-            return _("when the handler's breaker closes")
-        if row.waits_for == row.Wait.NEWER_WORKER:
-            return _("when a worker with newer code runs")
-        if row.due_at and row.due_at < row.created_at:
-            return _("now")
-        if row.waits_for in (row.Wait.SNOOZE, row.Wait.DEBOUNCE):
-            why = _("snoozed") if row.waits_for == row.Wait.SNOOZE else _("debounced")
-            return f"{show_time(row.due_at)} ({why})"
-        return show_time(row.due_at) or _("behind an earlier event of its key")
+    @column(gettext_lazy("attempts"))
+    def tries(self, row: FailedEvent) -> int:
+        return row.attempts
 
-    def details(self, request: HttpRequest, row: FailedEvent) -> dict[str, Any]:
-        details = super().details(request, row)
-        details["facts"].insert(1, (_("Next attempt"), self.next_attempt(row)))
-        return details
+    @column(gettext_lazy("next attempt"))
+    def due(self, row: FailedEvent) -> str:
+        return next_attempt(row)
 
     @admin.action(description=gettext_lazy("Run selected events now"), permissions=["run"])
-    def run_now(self, request: HttpRequest, rows: Rows) -> HttpResponse | None:
-        return self.confirm_then(
-            request,
-            rows,
-            waiting.retry_now,
-            time_column="created_at",
+    def run_now(self, request: HttpRequest, rows: Rows) -> HttpResponse:
+        decision = Decision(
+            name="run_now",
+            operation=waiting.retry_now,
             question=_(
                 "Events to run now: %(count)s. One that waits for its key, a rate, a breaker "
                 "or a debounce keeps its place."
             ),
-            done=_("Events now due: %(count)d."),
+            done=_("Events now due: %(count)s. A worker has yet to run them."),
+            awaited=lambda action: awaited.by_groups(action.groups),
         )
+        return self.decide(request, rows, decision)
 
     @admin.action(description=gettext_lazy("Cancel selected retries"), permissions=["cancel"])
-    def cancel(self, request: HttpRequest, rows: Rows) -> HttpResponse | None:
-        return self.confirm_then(
-            request,
-            rows,
-            waiting.cancel_retries,
-            time_column="created_at",
+    def cancel(self, request: HttpRequest, rows: Rows) -> HttpResponse:
+        decision = Decision(
+            name="cancel",
+            operation=waiting.cancel_retries,
             question=_(
                 "Retries to cancel: %(count)s. They become dead letters, unless they are running. "
                 "A dead letter may hold up its key until you replay or discard it."
             ),
-            done=_("Events moved to the dead letters: %(count)d."),
+            done=_("Events moved to the dead letters: %(count)s."),
+            # Or one that fails every second could never be cancelled.
+            spares=lambda as_of: Q(created_at__lte=as_of, first_dead_at=None),
         )
+        return self.decide(request, rows, decision)

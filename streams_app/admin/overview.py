@@ -10,14 +10,13 @@ from django.shortcuts import redirect
 from django.urls import URLPattern
 from django.utils.translation import gettext as _
 
-from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, actor, show_time
+from streams_app.admin.base import PAGE_TIMEOUT, StreamsAdmin, actor, show_time, unless_home
 from streams_app.broker import Broker
 from streams_app.core.declarations import registry
 from streams_app.core.text import printable
 from streams_app.db import counters
-from streams_app.db.aliases import home_alias
 from streams_app.errors import Refused
-from streams_app.operations import groups, health, status
+from streams_app.operations import awaited, groups, health, status
 from streams_app.operations.figures import GroupStatus
 
 CHART_HEIGHT = 24
@@ -61,8 +60,19 @@ class OverviewAdmin(StreamsAdmin):
                 "chart": _chart(hour.get((stream.name, "", "sent"), _NOTHING), _NOTHING),
                 "losses": sum(hour.get((stream.name, "", "loss"), ())),
                 "resent": sum(hour.get((stream.name, "", "resent"), ())),
-                "outbox_url": self.url_if_allowed(request, "outboxevent", stream=stream.name),
-                "scheduled_url": self.url_if_allowed(request, "scheduledevent", stream=stream.name),
+                "outbox_url": self.url_if_allowed(
+                    request,
+                    "outboxevent",
+                    stream=stream.name,
+                    state="unsent",
+                    database=unless_home(stream.unsent_on),
+                ),
+                "scheduled_url": self.url_if_allowed(
+                    request,
+                    "scheduledevent",
+                    stream=stream.name,
+                    database=unless_home(stream.scheduled_on),
+                ),
             }
             for stream in now.streams.values()
         ]
@@ -102,9 +112,7 @@ class OverviewAdmin(StreamsAdmin):
             return list(hour.get((*counted_as, outcome), _NOTHING))
 
         scope: dict[str, Any] = {"stream": group.stream, "group": group.name}
-        stored: dict[str, Any] = scope | {
-            "database": None if group.database == home_alias() else group.database
-        }
+        stored: dict[str, Any] = scope | {"database": unless_home(group.database)}
         failed = [a + b for a, b in zip(series("retrying"), series("dead"), strict=True)]
         return {
             "status": group,
@@ -125,20 +133,30 @@ class OverviewAdmin(StreamsAdmin):
             _("Resumed %(group)s."),
         )
         operation = partial(groups.set_paused, paused=paused)
-        return self._act(request, operation, pausing if paused else resuming)
+        return self._act(request, operation, pausing if paused else resuming, runs=not paused)
 
     def _probe_view(self, request: HttpRequest) -> HttpResponse:
-        return self._act(request, groups.probe, _("The next probe of %(group)s is due now."))
+        return self._act(
+            request, groups.probe, _("The next probe of %(group)s is due now."), runs=True
+        )
 
     def _act(
-        self, request: HttpRequest, operation: Callable[[str, str, str], None], done: str
+        self,
+        request: HttpRequest,
+        operation: Callable[[str, str, str], None],
+        done: str,
+        *,
+        runs: bool,
     ) -> HttpResponse:
         if request.method != "POST":
             return HttpResponseNotAllowed(["POST"])
         stream, name = request.POST.get("stream", ""), request.POST.get("group", "")
         try:
             operation(stream, name, actor(request))
-            self.message_user(request, done % {"group": f"{stream}/{name}"}, messages.SUCCESS)
+            stored_as = groups.declared_group(stream, name).stored_as
+            waits = awaited.by_groups([stored_as], breakers=False) if runs else []
+            text = " ".join([done % {"group": f"{stream}/{name}"}, *waits])
+            self.message_user(request, text, messages.WARNING if waits else messages.SUCCESS)
         except Refused as error:
             self.message_user(request, str(error), messages.ERROR)
         return redirect(self.url("overview"))

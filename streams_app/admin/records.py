@@ -1,39 +1,51 @@
-"""The outbox, scheduled events, processed events and the record of operator actions."""
+"""The outbox, scheduled events and processed events."""
 
 import json
 from typing import Any, ClassVar
 
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
-from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from streams_app.admin import tables
+from streams_app.admin import filters, tables
 from streams_app.admin.base import context_facts, show_payload, show_time
+from streams_app.admin.decisions import DecidingAdmin, Decision
+from streams_app.admin.tables import column
 from streams_app.core.declarations import registry
-from streams_app.core.text import printable, shorten
-from streams_app.models import OperatorAction, OutboxEvent, ProcessedEvent
-from streams_app.operations import waiting
-from streams_app.operations.dead_letters import Rows
+from streams_app.core.text import printable
+from streams_app.models import OutboxEvent, ProcessedEvent
+from streams_app.operations import awaited, waiting
+from streams_app.operations.selection import Rows
 from streams_app.operations.status import schedule_statuses
 
 
 class OutboxAdmin(tables.TableAdmin):
-    list_display: Any = ("subject", "type", "stream", "state", "published", "entry")
-    list_filter: ClassVar[Any] = (tables.DatabaseFilter, tables.StreamFilter, "state")
+    list_display: Any = ("subject", "event_type", "stream_name", "progress", "published")
+    list_filter: ClassVar[Any] = (
+        filters.DatabaseFilter,
+        filters.StreamFilter,
+        filters.OutboxStateFilter,
+    )
     large_columns = ("data", "previous", "attributes")
     paginator = tables.CappedPaginator
 
-    @admin.display(description=gettext_lazy("published"))
+    @column(gettext_lazy("published"))
     def published(self, row: OutboxEvent) -> str:
         return show_time(row.created_at)
 
-    @admin.display(description=gettext_lazy("entry"))
-    def entry(self, row: OutboxEvent) -> str | None:
-        return row.entry_id
+    @column(gettext_lazy("stream"))
+    def stream_name(self, row: OutboxEvent) -> str:
+        return row.stream
+
+    @column(gettext_lazy("state"))
+    def progress(self, row: OutboxEvent) -> str:
+        return row.get_state_display()
 
     def details(self, request: HttpRequest, row: OutboxEvent) -> dict[str, Any]:
+        texts = [(_("Data"), row.data), (_("Previous values"), row.previous)]
+        values = {label: json.loads(text) for label, text in texts if text}
+        whole = [*values.values(), dict(row.to_context().headers)]
         facts = [
             (_("Stream"), row.stream),
             (_("State"), row.get_state_display()),
@@ -43,18 +55,16 @@ class OutboxAdmin(tables.TableAdmin):
             (_("Due"), show_time(row.time) if row.time > row.created_at else ""),
             (_("First sent"), show_time(row.sent_at)),
             (_("Entry"), row.entry_id),
-            *context_facts(row.to_context()),
+            *context_facts(row.to_context(), whole),
         ]
-        texts = [(_("Data"), row.data), (_("Previous values"), row.previous)]
-        return {
-            "facts": facts,
-            "blocks": [(label, show_payload(json.loads(t))) for label, t in texts if t],
-        }
+        blocks = [(label, show_payload(value, whole)) for label, value in values.items()]
+        return {"facts": facts, "blocks": blocks}
 
 
-class ScheduledAdmin(OutboxAdmin):
-    list_display = ("subject", "type", "stream", "due", "published")
-    list_filter = (tables.DatabaseFilter, tables.StreamFilter)
+class ScheduledAdmin(OutboxAdmin, DecidingAdmin):
+    changed_column = "created_at"
+    list_display = ("subject", "event_type", "stream_name", "due", "published")
+    list_filter = (filters.DatabaseFilter, filters.StreamFilter)
     ordering = ("position", "id")
     actions = ("run_now", "cancel")
     button_labels = {"run_now": gettext_lazy("Send now"), "cancel": gettext_lazy("Cancel event")}
@@ -73,39 +83,42 @@ class ScheduledAdmin(OutboxAdmin):
         ]
         return super().changelist_view(request, {"schedules": schedules})
 
-    @admin.display(description=gettext_lazy("due"))
+    @column(gettext_lazy("due"))
     def due(self, row: OutboxEvent) -> str:
         return show_time(row.time)
 
     @admin.action(description=gettext_lazy("Send selected events now"), permissions=["run"])
-    def run_now(self, request: HttpRequest, rows: Rows) -> HttpResponse | None:
-        return self.confirm_then(
-            request,
-            rows,
-            waiting.send_scheduled_now,
-            time_column="created_at",
+    def run_now(self, request: HttpRequest, rows: Rows) -> HttpResponse:
+        decision = Decision(
+            name="run_now",
+            operation=waiting.send_scheduled_now,
             question=_("Scheduled events to send now: %(count)s."),
-            done=_("Events now due: %(count)d."),
+            done=_("Events now due: %(count)s. The relay has yet to send them."),
+            awaited=lambda action: awaited.by_relay(rows.db),
         )
+        return self.decide(request, rows, decision)
 
     @admin.action(description=gettext_lazy("Cancel selected events"), permissions=["cancel"])
-    def cancel(self, request: HttpRequest, rows: Rows) -> HttpResponse | None:
-        return self.confirm_then(
-            request,
-            rows,
-            waiting.cancel_scheduled,
-            time_column="created_at",
+    def cancel(self, request: HttpRequest, rows: Rows) -> HttpResponse:
+        decision = Decision(
+            name="cancel",
+            operation=waiting.cancel_scheduled,
             question=_("Scheduled events to cancel: %(count)s. They will never be sent."),
-            done=_("Events cancelled: %(count)d."),
+            done=_("Events cancelled: %(count)s."),
         )
+        return self.decide(request, rows, decision)
 
 
 class ProcessedAdmin(tables.TableAdmin):
-    list_display = ("subject", "type", "stream_and_group", "attempt", "processed")
-    list_filter = (tables.DatabaseFilter, tables.StreamFilter, tables.GroupFilter)
+    list_display = ("subject", "event_type", "stream_and_group", "on_attempt", "processed")
+    list_filter = (filters.DatabaseFilter, filters.StreamFilter, filters.GroupFilter)
     paginator = tables.CappedPaginator
 
-    @admin.display(description=gettext_lazy("processed"))
+    @column(gettext_lazy("attempt"))
+    def on_attempt(self, row: ProcessedEvent) -> str:
+        return str(row.attempt or _("none: debounced"))
+
+    @column(gettext_lazy("processed"))
     def processed(self, row: ProcessedEvent) -> str:
         return show_time(row.processed_at)
 
@@ -114,33 +127,7 @@ class ProcessedAdmin(tables.TableAdmin):
             (_("Group"), registry.label(row.stream, row.group)),
             (_("Event ID"), printable(row.event_id)),
             (_("Processed"), show_time(row.processed_at)),
-            (_("Attempt"), str(row.attempt)),
+            (_("Attempt"), str(row.attempt or _("none: debounced"))),
             (_("Tenant"), printable(row.tenant or "")),
-        ]
-        return {"facts": facts}
-
-
-class OperatorActionAdmin(tables.TableAdmin):
-    list_display = ("when", "actor", "action", "count", "summary")
-    list_filter = ("action",)
-    search_fields = ()
-    paginator = tables.CappedPaginator
-
-    @admin.display(description=gettext_lazy("time"))
-    def when(self, row: OperatorAction) -> str:
-        return format_html('<a href="{}">{}</a>', self.row_url(row), show_time(row.time))
-
-    @admin.display(description=gettext_lazy("detail"))
-    def summary(self, row: OperatorAction) -> str:
-        return shorten(row.detail, 100)
-
-    def get_search_results(self, request: HttpRequest, queryset: Rows, search_term: str) -> Any:
-        return queryset, False
-
-    def details(self, request: HttpRequest, row: OperatorAction) -> dict[str, Any]:
-        facts = [
-            (_("Time"), show_time(row.time)),
-            (_("Events"), str(row.count)),
-            (_("Detail"), row.detail),
         ]
         return {"facts": facts}

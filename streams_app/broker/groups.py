@@ -174,13 +174,13 @@ class GroupReader:
                 start = f"({ids[-1]}"
         return False
 
-    def consumers(self, partition: int) -> list[str]:
-        """Those that have entries pending."""
+    def consumers(self, partition: int) -> dict[str, int]:
+        """Those that have entries pending, and how many."""
         try:
             holders = self._key(partition).call("XPENDING", self.group)[3]
         except GroupMissing:
-            return []
-        return [to_text(name) for name, _ in holders or ()]
+            return {}
+        return {to_text(name): int(count) for name, count in holders or ()}
 
     # Entries in flight
 

@@ -15,7 +15,7 @@ from streams_app.consumer.user_code import Call, Caller, OwnWrites, UserCodeFail
 from streams_app.core import clock, context
 from streams_app.core.declarations import registry
 from streams_app.core.headers import TENANT
-from streams_app.core.text import mask
+from streams_app.core.masking import mask
 from streams_app.db.dialects import dialect_of
 from streams_app.db.errors import must_run_again
 from streams_app.db.transactions import guard, guarded_transaction, restored_session
@@ -133,7 +133,7 @@ def _store_and_announce(delivery: Delivery, failure: Failure, columns: dict[str,
     data = {"stream": group.stream.name, "group": group.name, "entry_id": delivery.entry.id}
     data |= {name: named[name] for name in ("event_id", "type", "key", "business_id")}
     key = named["key"] if named["key"].strip() else None
-    message = write.new_message(ANNOUNCEMENT, data | {"reason": failure.summary}, key=key)
+    message = write.new_message(ANNOUNCEMENT, data | {"reason": mask(failure.summary)}, key=key)
     if delivery.message:  # No middleware here: it may be what has failed.
         cause = context.inherited([delivery.message.to_event(group.stream.name, data=None)])
         hidden = mask(dict(cause.headers)) | ({TENANT: delivery.tenant} if delivery.tenant else {})

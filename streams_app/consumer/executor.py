@@ -153,7 +153,7 @@ def _failed(run: Run, error: BaseException) -> Outcome | Split:
         return waiting(run, random.uniform(0.01, 0.2), "lost to another transaction")
     if not isinstance(error, Retry) and (halves := _halves(run)):
         return halves
-    failure = Failure.of(error, first)
+    failure = Failure.of(error, *run)
     if len(run) == 1 and (isinstance(error, Reject) or first.attempt >= handler.max_attempts):
         return dead(first, failure)._replace(handler_failed=True)
     asked = error.after if isinstance(error, Retry) else None

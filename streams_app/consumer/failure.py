@@ -8,7 +8,9 @@ from types import FrameType
 from typing import Any
 
 from streams_app.consumer.delivery import Delivery
-from streams_app.core.text import printable, scrub, shorten
+from streams_app.core import codec
+from streams_app.core.masking import mask
+from streams_app.core.text import first_line, printable, shorten
 from streams_app.errors import HandlerTimeout, InvalidEvent, WorkerCrashed
 from streams_app.models import FailedEvent
 
@@ -28,7 +30,7 @@ class Failure:
     def of(
         cls,
         error: BaseException,
-        delivery: Delivery,
+        *run: Delivery,
         frames: list[tuple[FrameType, int]] | None = None,
     ) -> "Failure":
         """`frames` stands in for the traceback of an error that was never raised."""
@@ -37,7 +39,7 @@ class Failure:
             text = "".join(traceback.format_exception(error)) if frames else ""
         else:
             text = "".join(traceback.StackSummary.extract(iter(frames)).format())
-        package = delivery.handler.name.partition(".")[0] if delivery.handler else ""
+        package = run[0].handler.name.partition(".")[0] if run[0].handler else ""
         place = next((p for f, line in reversed(frames) if (p := _place(f, line, package))), "")
         if not place and isinstance(error, InvalidEvent):
             text = ""
@@ -46,14 +48,14 @@ class Failure:
             message = f"{name}: {error}".removesuffix(": ")
         except Exception:
             message = name
-        payloads = _payloads(delivery)
-        text = scrub(text, *payloads)
+        payloads = list(map(_payloads, run))
+        text = mask(text, *payloads)
         if len(text) > _LONGEST_TRACEBACK:
             text = f"{text[: _LONGEST_TRACEBACK // 2]}\n…\n{text[-_LONGEST_TRACEBACK // 2 :]}"
         return cls(
             error if isinstance(error, Exception) else RuntimeError(message),
             shorten(printable(f"{name} at {place}" if place else name), 255),
-            printable(shorten(scrub(message, *payloads), _LONGEST_ERROR), keep="\n"),
+            printable(shorten(mask(message, *payloads), _LONGEST_ERROR), keep="\n"),
             printable(text, keep="\n\t"),
         )
 
@@ -66,7 +68,7 @@ class Failure:
 
     @property
     def summary(self) -> str:
-        return shorten(self.message.partition("\n")[0], 200)
+        return shorten(first_line(self.message), 200)
 
 
 def _place(frame: FrameType, line: int, handler_package: str) -> str:
@@ -83,5 +85,5 @@ def _payloads(delivery: Delivery) -> list[Any]:
     if delivery.message:
         with suppress(InvalidEvent):
             event = delivery.message.to_event(delivery.group.stream.name)
-            return [event.data, event.previous, event.headers]
-    return []
+            return [event.data, event.previous, dict(event.headers)]
+    return [codec.raw_fields(delivery.entry.fields)]

@@ -121,7 +121,7 @@ def _require_committable(connection: Any, call: Call, writes: OwnWrites, *, nest
 
 
 def _log_late_error(call: Call, error: BaseException) -> None:
-    logger.error(_HOOK_FAILED, call.handler.name, Failure.of(error, call.run[0]).traceback)
+    logger.error(_HOOK_FAILED, call.handler.name, Failure.of(error, *call.run).traceback)
 
 
 class Caller:

@@ -168,3 +168,12 @@ def dump_fields(fields: Fields) -> str:
 
 def load_fields(text: str) -> Fields:
     return [part.encode(errors="surrogateescape") for part in json.loads(text)]
+
+
+def raw_fields(fields: Fields) -> dict[str, str]:
+    """Every field of an entry as text, even a repeated one or one that is not UTF-8."""
+    parts = [part.decode(errors="surrogateescape") for part in fields]
+    named: dict[str, str] = {}
+    for place, (name, value) in enumerate(zip(parts[::2], parts[1::2], strict=True), 1):
+        named[f"{name} (field {place})" if name in named else name] = value
+    return named

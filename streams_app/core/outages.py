@@ -1,8 +1,10 @@
 import logging
 import random
 import time
+import traceback
 
-from streams_app.core.text import hide_url_passwords, printable
+from streams_app.core.masking import mask
+from streams_app.core.text import first_line, printable
 
 logger = logging.getLogger("streams_app")
 
@@ -12,8 +14,12 @@ REMIND_EVERY = 60.0
 
 
 def describe(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return printable(hide_url_passwords(first_line or type(error).__name__))
+    return printable(first_line(mask(str(error).strip())) or type(error).__name__)
+
+
+def current_traceback() -> str:
+    """For a log, which would print an exception's own text unmasked."""
+    return printable(mask(traceback.format_exc()), keep="\n")
 
 
 class Outage:

@@ -10,6 +10,26 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
+            name="ActionSubject",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("action_id", models.BigIntegerField(db_index=True)),
+                ("stream", models.CharField(max_length=120)),
+                ("group", models.TextField(blank=True)),
+                ("type", models.CharField(blank=True, max_length=255)),
+                ("business_id", models.CharField(blank=True, max_length=512)),
+                ("cause", models.CharField(blank=True, max_length=255)),
+                ("tenant", models.CharField(max_length=255, null=True, verbose_name="tenant")),
+                ("reference", models.CharField(max_length=36)),
+                ("business_hash", models.BigIntegerField(db_index=True)),
+                ("key_hash", models.BigIntegerField(db_index=True)),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["reference"], name="streams_subject_reference")],
+            },
+        ),
+        migrations.CreateModel(
             name="AuditRecord",
             fields=[
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),

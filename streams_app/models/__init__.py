@@ -1,4 +1,5 @@
 from streams_app.models.control import (
+    ActionSubject,
     DatabaseToken,
     GroupRecord,
     HandlerState,
@@ -13,6 +14,7 @@ from streams_app.models.pages import Overview, PendingEntry, Timeline
 from streams_app.models.progress import AuditRecord, Checkpoint
 
 __all__ = [
+    "ActionSubject",
     "AuditRecord",
     "Backfill",
     "Checkpoint",

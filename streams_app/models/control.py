@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from streams_app.models.fields import InstantField
+from streams_app.models.fields import InstantField, tenant_field
 
 
 class DatabaseToken(models.Model):
@@ -151,3 +151,27 @@ class OperatorAction(models.Model):
 
     def __str__(self) -> str:
         return f"{self.actor}: {self.action}"
+
+
+class ActionSubject(models.Model):
+    """An event that an operator action changed."""
+
+    id = models.BigAutoField(primary_key=True)
+    action_id = models.BigIntegerField(db_index=True)
+    stream = models.CharField(max_length=120)
+    group = models.TextField(blank=True)
+    type = models.CharField(max_length=255, blank=True)
+    business_id = models.CharField(max_length=512, blank=True)
+    cause = models.CharField(max_length=255, blank=True)
+    tenant = tenant_field()
+    # A failed event's identity, or a scheduled event's ID.
+    reference = models.CharField(max_length=36)
+    business_hash = models.BigIntegerField(db_index=True)
+    key_hash = models.BigIntegerField(db_index=True)
+
+    class Meta:
+        default_permissions = ()
+        indexes = (models.Index(fields=["reference"], name="streams_subject_reference"),)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.business_id}"

@@ -8,9 +8,10 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from streams_app.core.masking import mask
 from streams_app.core.message import Message
 from streams_app.core.middleware import CallNext, HandlerRun, Publication
-from streams_app.core.text import printable, scrub, shorten
+from streams_app.core.text import printable, shorten
 from streams_app.errors import Snooze
 
 _propagator = TraceContextTextMapPropagator()
@@ -86,8 +87,8 @@ def _span(
             raise
         except Exception as error:
             events = [message.to_event(stream) for message in messages]
-            payloads = [[event.data, event.previous, event.headers] for event in events]
-            text = scrub(f"{type(error).__name__}: {error}", *payloads)
+            payloads = [[event.data, event.previous, dict(event.headers)] for event in events]
+            text = mask(f"{type(error).__name__}: {error}", *payloads)
             span.set_attribute("error.type", type(error).__name__)
             span.set_status(trace.StatusCode.ERROR, shorten(printable(text), 500))
             raise

@@ -1,31 +1,117 @@
-from collections.abc import Sequence
+"""The record of what operators did."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from django.db.models import F, QuerySet
 
 from streams_app.core import clock
+from streams_app.core.declarations import registry
+from streams_app.core.hashing import hash64
+from streams_app.core.message import Message
 from streams_app.core.text import printable, shorten
 from streams_app.db.aliases import home_alias
-from streams_app.models import OperatorAction
+from streams_app.models import ActionSubject, OperatorAction
 
-_NAMED_ROWS = 100
+_SHARED = ("stream", "type", "business_id", "tenant", "business_hash", "key_hash")
+_NAMED = 20
+
+
+def records() -> QuerySet[OperatorAction]:
+    return OperatorAction.objects.using(home_alias())
+
+
+def subjects() -> QuerySet[ActionSubject]:
+    return ActionSubject.objects.using(home_alias())
+
+
+def failed_subjects(rows: QuerySet[Any]) -> list[ActionSubject]:
+    found = rows.order_by("id").values(*_SHARED, "group", "cause", reference=F("identity"))
+    return [ActionSubject(**columns) for columns in found]
+
+
+def scheduled_subjects(rows: QuerySet[Any]) -> list[ActionSubject]:
+    found = rows.order_by("id").values(*_SHARED, reference=F("event_id"))
+    return [ActionSubject(**columns) for columns in found]
+
+
+def entry_subject(address: tuple[str, str], message: Message | None, text: str) -> ActionSubject:
+    """A pending entry of this stream and group. `text` names one that is not an event."""
+    event_type, key, business_id = message[1:4] if message else ("", "", text)
+    return ActionSubject(
+        stream=address[0],
+        group=address[1],
+        type=event_type,
+        business_id=business_id,
+        tenant=message.tenant if message else "",
+        business_hash=hash64(business_id),
+        key_hash=hash64(key),
+    )
+
+
+class _Names:
+    """The first few groups, causes and business IDs, for the record's text."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, dict[str, None]] = {"Groups": {}, "Causes": {}, "Business IDs": {}}
+
+    def add(self, named: Iterable[ActionSubject]) -> None:
+        for subject in named:
+            group = registry.label(subject.stream, subject.group) if subject.group else ""
+            values = (group, subject.cause, subject.business_id)
+            for seen, value in zip(self._seen.values(), values, strict=True):
+                if value and len(seen) <= _NAMED:
+                    seen[value if len(seen) < _NAMED or value in seen else "…"] = None
+
+    def under(self, heading: str) -> str:
+        lines = [f"{label}: {', '.join(seen)}" for label, seen in self._seen.items() if seen]
+        return "\n".join(map(printable, [heading, *lines]))
 
 
 class Action:
-    """The record of one operator action. It is written first, so an interrupted one shows too."""
+    """One action and its result. It is recorded as it goes, so an interrupted one shows too."""
 
     def __init__(self, actor: str, action: str, detail: str) -> None:
         self.actor = shorten(printable(actor), 255)
         self.count = 0
-        self._detail = printable(detail)
-        self._subjects: list[str] = []
-        self._record = OperatorAction.objects.using(home_alias()).create(
-            time=clock.now(), actor=self.actor, action=action, count=0, detail=self._detail
-        )
+        self.left: Counter[str] = Counter()
+        """How many events it did not change, for each reason."""
+        self.groups: set[tuple[str, str]] = set()
+        """Those of the events that it changed, by stream and stored name."""
+        self.detail = detail
+        self._names = _Names()
+        new = {"actor": self.actor, "action": action, "detail": printable(detail)}
+        self._id = records().create(time=clock.now(), count=0, **new).id
 
-    def done(self, count: int, subjects: Sequence[object] = ()) -> None:
+    def add(self, count: int) -> None:
+        record = records().filter(id=self._id)
+        record.update(count=F("count") + count, detail=self._names.under(self.detail))
         self.count += count
-        self._subjects += map(str, subjects[: _NAMED_ROWS - len(self._subjects)])
-        named = ", ".join(self._subjects) + (", …" if self.count > _NAMED_ROWS else "")
-        self._record.count = self.count
-        self._record.detail = (
-            f"{self._detail}: {printable(named)}" if self._subjects else self._detail
-        )
-        self._record.save(update_fields=["count", "detail"])
+
+    def changed(self, events: Sequence[ActionSubject]) -> None:
+        if not events:
+            return
+        for event in events:
+            event.action_id = self._id
+            self.groups.add((event.stream, event.group))
+        subjects().bulk_create(events)
+        self._names.add(events)
+        self.add(len(events))
+
+    def leave(self, reason: str, count: int = 1) -> None:
+        if count:
+            self.left[reason] += count
+
+
+def rewrite(action_ids: Iterable[int]) -> None:
+    """After some of their subjects were erased."""
+    for record in records().filter(id__in=action_ids):
+        (names := _Names()).add(subjects().filter(action_id=record.id).order_by("id").iterator())
+        record.detail = names.under(record.detail.partition("\n")[0])
+        record.save(update_fields=["detail"])
+
+
+def decisions(reference: str) -> QuerySet[OperatorAction]:
+    ids = subjects().filter(reference=reference).values("action_id")
+    return records().filter(id__in=ids).order_by("id")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from django.db import transaction
 from django.db.models import F, QuerySet
 from django.db.models.lookups import Exact
 from django.utils.crypto import salted_hmac
@@ -18,11 +19,11 @@ from streams_app.core.declarations import matches, registry
 from streams_app.core.entries import to_entry_id, to_position
 from streams_app.core.hashing import hash64
 from streams_app.db import catalog
-from streams_app.db.aliases import candidate_aliases, has_table, outbox_aliases
+from streams_app.db.aliases import candidate_aliases, has_table, home_alias, outbox_aliases
 from streams_app.errors import Refused
-from streams_app.models import FailedEvent, Lane, OutboxEvent, ProcessedEvent
+from streams_app.models import ActionSubject, FailedEvent, Lane, OutboxEvent, ProcessedEvent
 from streams_app.models.fields import TENANT
-from streams_app.operations import payloads, tail
+from streams_app.operations import actions, payloads, tail
 from streams_app.operations.actions import Action
 from streams_app.operations.status import all_streams
 
@@ -143,6 +144,8 @@ class Eraser:
             stored = self._rows(FailedEvent, alias).filter(state__in=[Stored.WAITING, Stored.DEAD])
             for *names, state in stored.values_list("stream", "group", "type", "event_id", "state"):
                 found.owe(*names, Stored(state).label)  # type: ignore[call-arg]
+        named = self._rows(ActionSubject, home_alias())
+        found.counts[f"{ActionSubject._meta.db_table} on {named.db}"] = named.count()
         found.counts = +found.counts
         return found
 
@@ -158,9 +161,9 @@ class Eraser:
             if found.unapplied:  # A relay or a handler may have one in hand, and write it back.
                 time.sleep(_TIME_TO_LAND)
             if not (found := self.find()).counts:
-                action.done(
-                    first.counts.total(), [f"{n} in {where}" for where, n in first.counts.items()]
-                )
+                places = ", ".join(f"{n} in {where}" for where, n in first.counts.items())
+                action.detail += f": {places}"
+                action.add(first.counts.total())
                 return first
         raise Refused(
             "Events of this key keep coming. Stop what publishes them, and run this again."
@@ -183,6 +186,11 @@ class Eraser:
             )
             self._erase_stored(alias, actor)
             self._rows(ProcessedEvent, alias).update(business_id=ERASED)
+        with transaction.atomic(using=home_alias()):
+            named = self._rows(ActionSubject, home_alias())
+            action_ids = set(named.values_list("action_id", flat=True))
+            named.update(business_id=ERASED)
+            actions.rewrite(action_ids)
         for _, key, entries in self._entries():
             groups = key.inspect().groups
             for positions in in_chunks([position for position, *_ in entries]):

@@ -93,6 +93,9 @@ class StreamStatus:
     unsent: int = 0
     unsent_age: float | None = None
     scheduled: int = 0
+    # A database that has some of them.
+    unsent_on: str | None = None
+    scheduled_on: str | None = None
     schedules: list[ScheduleStatus] = field(default_factory=list)
     # The last day's events, for each type that no group here handles.
     unhandled: dict[str, int] = field(default_factory=dict)

@@ -1,18 +1,17 @@
-"""Payloads as operators see and edit them, with sensitive values hidden."""
+"""Payloads as operators see them."""
 
 import json
 from collections.abc import Callable
-from typing import Any
-
-from django.utils.translation import gettext as _
+from typing import Any, NamedTuple
 
 from streams_app.core import codec
 from streams_app.core.declarations import registry
-from streams_app.core.entries import Entry, Fields
-from streams_app.core.jsontext import canonical_json, encode_json
+from streams_app.core.entries import Entry
+from streams_app.core.jsontext import canonical_json
+from streams_app.core.masking import mask
 from streams_app.core.message import Message
-from streams_app.core.text import MASK, mask
-from streams_app.errors import InvalidEvent, Refused
+from streams_app.core.text import first_line
+from streams_app.errors import InvalidEvent
 from streams_app.models import FailedEvent
 
 
@@ -27,18 +26,10 @@ def read(stream: str, entry: Entry) -> Message | None:
     return message
 
 
-def raw_fields(fields: Fields) -> dict[str, str]:
-    parts = [part.decode(errors="surrogateescape") for part in fields]
-    named: dict[str, str] = {}
-    for place, (name, value) in enumerate(zip(parts[::2], parts[1::2], strict=True), 1):
-        named[f"{name} (field {place})" if name in named else name] = value
-    return named
-
-
 def content(stream: str, entry: Entry) -> Any:
     """An event's data, or else all the fields of an entry that is not an event."""
     message = read(stream, entry)
-    return json.loads(message.data) if message else raw_fields(entry.fields)
+    return json.loads(message.data) if message else codec.raw_fields(entry.fields)
 
 
 def previous(stream: str, entry: Entry) -> Any:
@@ -50,11 +41,38 @@ def context_record(message: Message, reveal: Callable[[Any], Any]) -> dict[str, 
     """For the commands' JSON."""
     event = message.to_event("", data=None)
     names = ("source", "version", "correlation_id", "causation_id")
-    return {name: getattr(event, name) for name in names} | {"headers": reveal(event.headers)}
+    return {name: getattr(event, name) for name in names} | {"headers": reveal(dict(event.headers))}
 
 
-def error_of(row: FailedEvent) -> str:
-    return row.error
+def of_entry(stream: str, entry: Entry) -> list[Any]:
+    """All of it that may hold a secret, for `mask`."""
+    if (message := read(stream, entry)) is None:
+        return [codec.raw_fields(entry.fields)]
+    event = message.to_event(stream)
+    return [event.data, event.previous, dict(event.headers)]
+
+
+def of_row(row: FailedEvent) -> list[Any]:
+    entries = [row.entry(), *([row.original_entry()] if row.edited_fields else [])]
+    return [of_entry(row.stream, entry) for entry in entries]
+
+
+def error_line(row: FailedEvent) -> str:
+    """Masked again, since an earlier release or other settings may have stored it."""
+    return first_line(mask(row.error, of_row(row))) if row.error else ""
+
+
+class Errors(NamedTuple):
+    error: str
+    traceback: str
+    history: list[dict[str, Any]]
+
+
+def errors(row: FailedEvent) -> Errors:
+    """Masked, as in `error_line`."""
+    quoted = of_row(row)
+    history = [note | {"text": mask(note["text"], quoted)} for note in row.attempt_history()]
+    return Errors(mask(row.error, quoted), mask(row.traceback, quoted), history)
 
 
 def as_text(value: Any, indent: int | None = 2) -> str:
@@ -63,69 +81,3 @@ def as_text(value: Any, indent: int | None = 2) -> str:
     if text.replace("\n", "").isprintable():
         return text
     return "".join(c if c == "\n" or c.isprintable() else json.dumps(c)[1:-1] for c in text)
-
-
-def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in named:
-            raise ValueError(_("the name %(name)r appears twice") % {"name": name})
-        named[name] = value
-    return named
-
-
-def _unmask(edited: Any, original: Any, shown: Any) -> Any:
-    """Put back the hidden values that the operator left as they were."""
-    if json.dumps(edited) == json.dumps(shown):
-        return original
-    if isinstance(edited, dict):
-        known = shown if isinstance(shown, dict) else {}
-        return {
-            name: _unmask(item, original[name], known[name])
-            if name in known
-            else _unmask(item, None, None)
-            for name, item in edited.items()
-        }
-    if isinstance(edited, list):
-        if isinstance(shown, list) and len(shown) == len(edited) and not _moved(edited, shown):
-            return list(map(_unmask, edited, original, shown))
-        return [_unmask(item, None, None) for item in edited]
-    if isinstance(edited, str) and MASK in edited:
-        raise Refused(_("A hidden value was moved or changed around. Type its real value instead."))
-    return edited
-
-
-def _moved(edited: list[Any], shown: list[Any]) -> bool:
-    texts = {json.dumps(item) for item in shown}
-    return any(
-        new != old and json.dumps(new) in texts for new, old in zip(edited, shown, strict=True)
-    )
-
-
-def edited_entry(stream: str, entry: Entry, text: str) -> Entry:
-    """The entry with `content` replaced by the JSON that an operator typed."""
-    original = content(stream, entry)
-    try:
-        typed = json.loads(text.lstrip("\ufeff"), object_pairs_hook=_refuse_repeats)
-        encode_json(typed)
-    except (ValueError, RecursionError) as error:
-        raise Refused(_("This is not valid JSON: %(reason)s") % {"reason": error}) from error
-    value = _unmask(typed, original, mask(original))
-    message, options = read(stream, entry), registry.options_of(stream)
-    if message and json.loads(message.data) != raw_fields(entry.fields):
-        # Whatever format it came in, the edit is stored in ours.
-        is_binary = message.is_binary and isinstance(value, str)
-        named = raw_fields(
-            message._replace(data=encode_json(value), is_binary=is_binary).to_fields()
-        )
-    elif isinstance(value, dict):
-        named = {n: v if isinstance(v, str) else encode_json(v) for n, v in value.items()}
-    else:
-        raise Refused(_("Give the entry's fields as a JSON object."))
-    try:
-        fields = [part.encode(errors="surrogateescape") for pair in named.items() for part in pair]
-        edited = entry._replace(fields=fields)
-        codec.decode(options, edited).to_event(stream)
-    except (InvalidEvent, UnicodeEncodeError) as error:
-        raise Refused(str(error)) from error
-    return edited

@@ -16,8 +16,8 @@ from streams_app.db.aliases import outbox_aliases
 from streams_app.db.transactions import guarded_transaction
 from streams_app.models import FailedEvent
 from streams_app.operations.actions import Action
-from streams_app.operations.dead_letters import Rows
 from streams_app.operations.groups import stream_keys
+from streams_app.operations.selection import Rows
 from streams_app.outbox.cursor import sent_rows
 
 State = FailedEvent.State
@@ -94,7 +94,7 @@ def replay_range(
         counts.already_handled += len(wanted) - len(todo)
         if action is not None and todo:
             _queue(todo, again, resolved)
-            action.done(len(todo))
+            action.add(len(todo))
         progress(counts.queued)
     return counts
 

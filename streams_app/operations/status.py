@@ -9,6 +9,7 @@ from streams_app.broker import Broker, server
 from streams_app.core import clock
 from streams_app.core.declarations import registry
 from streams_app.core.hashing import partition_numbers
+from streams_app.core.masking import mask
 from streams_app.core.notes import Owner
 from streams_app.db import catalog, counters, paging, registration, schedules
 from streams_app.db.aliases import home_alias, outbox_aliases
@@ -137,7 +138,7 @@ def _add_breakers(status: Status) -> None:
             times = (now - state.opened_at, state.next_probe_at - now)
             seconds = [max(time.total_seconds(), 0) for time in times]
             group = status.stream(state.stream).group(state.group)
-            group.breakers.append(OpenBreaker(state.handler, state.error, *seconds))
+            group.breakers.append(OpenBreaker(state.handler, mask(state.error), *seconds))
 
 
 def _add_relay(status: Status, alias: str) -> OutboxStatus:
@@ -157,7 +158,9 @@ def _add_outbox(status: Status, alias: str) -> None:
     for name in backlog.waits(alias):
         stream = status.stream(name)
         delayed = ScheduledEvent.objects.using(alias).filter(stream=name, partition=0)
-        stream.scheduled += paging.count(delayed.filter(position__gt=now), "position")
+        if scheduled := paging.count(delayed.filter(position__gt=now), "position"):
+            stream.scheduled += scheduled
+            stream.scheduled_on = stream.scheduled_on or alias
         for rows, order in (
             (unsent_rows(alias, name), "id"),
             (lost_rows(alias, name), "position"),
@@ -166,6 +169,7 @@ def _add_outbox(status: Status, alias: str) -> None:
             for oldest in rows.order_by(order).values_list("time", flat=True)[:1]:
                 count = paging.count(rows, order)
                 stream.unsent, outbox.unsent = stream.unsent + count, outbox.unsent + count
+                stream.unsent_on = stream.unsent_on or alias
                 stream.unsent_age = max(stream.unsent_age or 0, age(oldest))
     layouts = Lane.objects.using(alias).filter(generation__gt=0).order_by("generation")
     for name, in_force in dict(layouts.values_list("stream", "partitions")).items():

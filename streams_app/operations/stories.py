@@ -10,7 +10,7 @@ from django.db.models import Q, QuerySet
 from streams_app.core.hashing import hash64
 from streams_app.core.message import NO_CONTEXT, Context
 from streams_app.models import FailedEvent, OutboxEvent, ProcessedEvent
-from streams_app.operations.dead_letters import about, spellings
+from streams_app.operations.selection import about, spellings
 
 MOST_EVENTS = 100
 _MOST_ROWS = 2000
@@ -87,7 +87,16 @@ class Stories:
         keys = {hash64(story.key) for story in shown if story.outbox or story.place}
         self._add_records(Q(key_hash__in=keys, event_id__in=[s.event_id for s in shown]))
         self._link(shown)
+        self._load_payloads([row for story in shown for row in story.stored.values() if row.error])
         return shown, len(found) > MOST_EVENTS
+
+    def _load_payloads(self, rows: Sequence[FailedEvent]) -> None:
+        """An error cannot be masked without the payload that it may quote."""
+        for alias in self.aliases:
+            by_id = {row.id: row for row in rows if row._state.db == alias}
+            found = FailedEvent.objects.using(alias).filter(id__in=by_id)
+            for row_id, *texts in found.values_list("id", "fields", "edited_fields"):
+                by_id[row_id].fields, by_id[row_id].edited_fields = texts
 
     def _rows(self, model: Any, condition: Q, limit: int, *deferred: str) -> list[Any]:
         each: Iterable[QuerySet[Any]] = (model.objects.using(alias) for alias in self.aliases)
@@ -103,9 +112,8 @@ class Stories:
 
     def _add_records(self, condition: Q) -> None:
         processed = self._rows(ProcessedEvent, condition, _MOST_ROWS)
-        stored = self._rows(
-            FailedEvent, condition, _MOST_ROWS, "fields", "edited_fields", "traceback"
-        )
+        large = ("fields", "edited_fields", "traceback")
+        stored = self._rows(FailedEvent, condition, _MOST_ROWS, *large)
         # A dedup row under `once_per` has that value in place of the event's business ID.
         if unseen := [row for row in [*processed, *stored] if _name(row) not in self._found]:
             keys, ids = {row.key_hash for row in unseen}, {row.event_id for row in unseen}

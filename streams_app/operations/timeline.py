@@ -54,7 +54,7 @@ def _of_stored(row: FailedEvent) -> Outcome:
     elif row.state == State.WAITING and row.first_dead_at and not row.attempts:
         text = _("replayed by %(who)s; waiting for a worker") % who
     elif row.error:
-        text = f"{text}: {payloads.error_of(row).splitlines()[0]}"
+        text = f"{text}: {payloads.error_line(row)}"
     return Outcome(kind, text, row.updated_at, row)
 
 

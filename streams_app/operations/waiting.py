@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from django.db.models import Q
+from django.utils.translation import gettext as _
+
 from streams_app.consumer import dedup, key_queue
 from streams_app.consumer.completer import Completer
 from streams_app.consumer.delivery import Delivery
@@ -9,26 +12,44 @@ from streams_app.consumer.failure import Failure
 from streams_app.consumer.outcome import Kind, dead
 from streams_app.consumer.source import Source
 from streams_app.consumer.user_code import Caller
+from streams_app.core.declarations import registry
 from streams_app.db.clock import DatabaseNow
+from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import MovedByOperator
 from streams_app.models import FailedEvent, OutboxEvent
-from streams_app.operations.actions import Action
-from streams_app.operations.dead_letters import Rows, group_of, id_chunks
+from streams_app.operations import dead_letters, selection
+from streams_app.operations.actions import Action, failed_subjects, scheduled_subjects
+from streams_app.operations.selection import Rows
 from streams_app.outbox import write
 
+Wait = FailedEvent.Wait
+_UNCLAIMED = Q(run=FailedEvent.Run.NONE)
 
-def _unclaimed(alias: str, ids: list[int]) -> Rows:
-    return key_queue.waiting(alias, ids).filter(run=FailedEvent.Run.NONE)
+
+def _why_not_now() -> dict[str, Q]:
+    return {
+        _("They are running."): ~_UNCLAIMED,
+        _("They wait for a rate, a breaker or a debounce."): Q(
+            waits_for__in=[Wait.RATE, Wait.BREAKER, Wait.DEBOUNCE]
+        ),
+        _("They wait behind an earlier event of their key."): Q(due_at=None),
+        _("They are due already."): Q(due_at__lte=DatabaseNow()),
+    }
 
 
-def retry_now(rows: Rows, actor: str) -> int:
-    """An event that waits behind another of its key, or at the gate, keeps its place."""
+def retry_now(rows: Rows, actor: str) -> Action:
     action = Action(actor, "run now", f"retrying events on {rows.db}")
-    for ids in id_chunks(rows):
-        gated = [FailedEvent.Wait.RATE, FailedEvent.Wait.BREAKER, FailedEvent.Wait.DEBOUNCE]
-        due_later = _unclaimed(rows.db, ids).exclude(due_at=None).exclude(waits_for__in=gated)
-        action.done(due_later.update(due_at=DatabaseNow()), ids)
-    return action.count
+    for versions in selection.version_chunks(rows):
+        with guarded_transaction(rows.db):
+            chunk = selection.lock_unchanged(key_queue.rows_on(rows.db), versions)
+            action.leave(dead_letters.changed_meanwhile(), len(versions) - chunk.count())
+            for reason, condition in _why_not_now().items():
+                action.leave(reason, chunk.filter(condition).count())
+                chunk = chunk.exclude(condition)
+            hurried = failed_subjects(chunk)
+            chunk.update(due_at=DatabaseNow())
+            action.changed(hurried)
+    return action
 
 
 def make_dead_letter(delivery: Delivery, actor: str) -> bool:
@@ -36,37 +57,68 @@ def make_dead_letter(delivery: Delivery, actor: str) -> bool:
     row = delivery.row
     delivery.attempt = row.attempts if row else 0
     failure = Failure.of(MovedByOperator(f"Moved here by {actor}."), delivery)
-    earlier: dict[str, Any] = {"traceback": row.traceback} if row else {}
+    kept: dict[str, Any] = {}
+    if row and row.cause:  # Why it was failing still says more than who moved it.
+        kept = {"cause": row.cause, "error": row.error, "traceback": row.traceback}
+        kept["history"] = row.history
     dedup.prepare([delivery])
     completer = Completer(Caller(delivery.group.options.using), actor)
-    return completer.complete(dead(delivery, failure, **earlier), Source()).kind is Kind.DEAD
+    return completer.complete(dead(delivery, failure, **kept), Source()).kind is Kind.DEAD
 
 
-def cancel_retries(rows: Rows, actor: str) -> int:
+def cancel_retries(rows: Rows, actor: str) -> Action:
     """They become dead letters, so that nothing is dropped unseen."""
     action = Action(actor, "cancel", f"retrying events on {rows.db}")
-    for ids in id_chunks(rows):
-        moved = []
-        for row in _unclaimed(rows.db, ids).order_by("id"):
-            if make_dead_letter(Delivery.from_row(group_of(row), row), action.actor):
-                moved.append(row.id)
-            key_queue.promote(rows.db, [row.line])
-        action.done(len(moved), moved)
-    return action.count
+    table = key_queue.rows_on(rows.db)
+    for ids in selection.id_chunks(rows, 50):
+        chunk, moved = list(key_queue.waiting(rows.db, ids).order_by("id")), []
+        action.leave(dead_letters.changed_meanwhile(), len(ids) - len(chunk))
+        try:
+            for row in chunk:
+                if reason := _cancel(row, action.actor):
+                    action.leave(reason)
+                else:
+                    moved.append(row.id)
+        finally:
+            action.changed(failed_subjects(table.filter(id__in=moved)))
+    return action
 
 
-def send_scheduled_now(rows: Rows, actor: str) -> int:
+def _cancel(row: FailedEvent, actor: str) -> str:
+    """Return why not, or ""."""
+    if row.run:
+        return _("They are running.")
+    if (group := registry.find_group(row.stream, row.group)) is None:
+        return dead_letters.no_handler(row.stream, row.group, row.type)
+    moved = make_dead_letter(Delivery.from_row(group, row), actor)
+    key_queue.promote(group.options.using, [row.line])
+    return "" if moved else dead_letters.changed_meanwhile()
+
+
+def _already_due() -> str:
+    return _("They are due or cancelled already.")
+
+
+def send_scheduled_now(rows: Rows, actor: str) -> Action:
     action = Action(actor, "run now", f"scheduled events on {rows.db}")
-    scheduled = OutboxEvent.objects.using(rows.db).filter(state=OutboxEvent.State.SCHEDULED)
-    for ids in id_chunks(rows):
-        later = scheduled.filter(id__in=ids, position__gt=DatabaseNow())
-        action.done(later.update(position=DatabaseNow(), time=DatabaseNow()), ids)
-    return action.count
+    outbox = OutboxEvent.objects.using(rows.db)
+    later = outbox.filter(state=OutboxEvent.State.SCHEDULED, position__gt=DatabaseNow())
+    for ids in selection.id_chunks(rows):
+        with guarded_transaction(rows.db):
+            locked = later.filter(id__in=ids).order_by("id").select_for_update()
+            chunk = outbox.filter(id__in=list(locked.values_list("id", flat=True)))
+            count = chunk.update(position=DatabaseNow(), time=DatabaseNow())
+            action.changed(scheduled_subjects(chunk))
+        action.leave(_already_due(), len(ids) - count)
+    return action
 
 
-def cancel_scheduled(rows: Rows, actor: str) -> int:
+def cancel_scheduled(rows: Rows, actor: str) -> Action:
     action = Action(actor, "cancel", f"scheduled events on {rows.db}")
-    for ids in id_chunks(rows):
-        cancelled = write.withdraw(OutboxEvent.objects.using(rows.db).filter(id__in=ids))
-        action.done(len(cancelled), cancelled)
-    return action.count
+    outbox = OutboxEvent.objects.using(rows.db)
+    for ids in selection.id_chunks(rows):
+        with guarded_transaction(rows.db):
+            cancelled = write.withdraw(outbox.filter(id__in=ids))
+            action.changed(scheduled_subjects(outbox.filter(id__in=cancelled)))
+        action.leave(_already_due(), len(ids) - len(cancelled))
+    return action

@@ -3,13 +3,13 @@
 import os
 import signal
 import sys
-import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
 from django.db import connections
 
+from streams_app.core.outages import current_traceback
 from streams_app.db.connections import close
 from streams_app.runtime.signals import STOP_SIGNALS
 from streams_app.runtime.watchdog import try_briefly
@@ -39,7 +39,7 @@ def fork(main: Callable[[], int]) -> int:
         try:
             code = main()
         except BaseException:
-            traceback.print_exc()
+            print(current_traceback(), file=sys.stderr)
         finally:
             try_briefly(flush_output)
             os._exit(code)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from streams_app.consumer.user_code import Abandoned
-from streams_app.core.outages import Outage, describe
+from streams_app.core.outages import Outage, current_traceback, describe
 from streams_app.db.connections import close_connections
 from streams_app.db.errors import DATABASE_ERRORS, refuse_if_setup_error
 from streams_app.db.sqlite import is_busy
@@ -54,7 +54,7 @@ class Task(threading.Thread):
         except Refused as refusal:
             self.refusal = Refused(f"{self.name} cannot go on. {refusal}")
         except BaseException as error:
-            logger.exception("%s stopped on an unexpected error", self.name)
+            logger.error("%s stopped on an unexpected error:\n%s", self.name, current_traceback())
             self.refusal = Refused(f"{self.name} crashed: {describe(error)}")
         finally:
             close_connections()

@@ -74,7 +74,7 @@ class Watchdog:
     def _time_out(self, consumer: Consumer, call: Call) -> None:
         handler, loop = call.handler, event_loop.shared
         error = HandlerTimeout(f"{handler.name} ran past its timeout of {handler.timeout:g} s.")
-        failure = Failure.of(error, call.run[0], _frames(call))
+        failure = Failure.of(error, *call.run, frames=_frames(call))
         if not self._abandon(consumer, call, failure, started=True):
             return
         self.timed_out = True

@@ -1,6 +1,7 @@
 """`make chaos`. Name runs to choose them, as in `python -m tests.chaos cluster --seed 7`."""
 
 import argparse
+import signal
 import sys
 from functools import partial
 
@@ -33,6 +34,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.runs) - RUNS.keys():
         parser.error(f"unknown run {unknown.pop()!r}; choose from {', '.join(RUNS)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or its servers would stay.
     lines, passed = [], True
     for name in arguments.runs or [name for name in RUNS if name != "long"]:
         options, expected = RUNS[name]

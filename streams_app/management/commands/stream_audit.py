@@ -52,7 +52,7 @@ class Command(StreamsCommand):
         found = sum(group.counts[Verdict.HOLE] for group in groups)
         found += sum(model.counts[kind] for model in models for kind in DIFFERENCES)
         if action:
-            action.done(found)
+            action.add(found)
         if options["json"]:
             self._print_json(groups, models, found, repairs)
         else:

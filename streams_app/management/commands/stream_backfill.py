@@ -55,5 +55,5 @@ class Command(StreamsCommand):
             self.stdout.write(f"Going on after {cursor.published:,} rows.")
         subject = f"{tracker.model._meta.label} to {group or tracker.stream.name}"
         action = Action(self.actor, "backfill", subject)
-        action.done(count := backfiller.run(self.progress(backfiller.pks.count())))
+        action.add(count := backfiller.run(self.progress(backfiller.pks.count())))
         self.stdout.write(printable(f"Published {count:,} rows of {subject}."))

@@ -1,18 +1,20 @@
+from collections import Counter
 from typing import Any
 
 from django.core.management.base import CommandParser
 
 from streams_app.consumer.overtaking import overtaken
 from streams_app.core.declarations import matches, registry
-from streams_app.core.text import mask, printable, shorten, suggest
+from streams_app.core.masking import mask
+from streams_app.core.text import printable, shorten, suggest
 from streams_app.db import registration
 from streams_app.db.aliases import outbox_aliases
 from streams_app.errors import Refused
 from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand, local_time
 from streams_app.models import DeadLetter
-from streams_app.operations import dead_letters, payloads
-from streams_app.operations.dead_letters import Rows
+from streams_app.operations import awaited, causes, dead_letters, payloads, selection
+from streams_app.operations.selection import Rows
 from streams_app.operations.status import all_streams
 
 _LOOKUPS = {
@@ -50,13 +52,17 @@ class Command(StreamsCommand):
             action="store_true",
             help="With `replay`: also those that later events of their key have overtaken.",
         )
-        add("--by-cause", action="store_true", help="With `list`: one line for each cause.")
+        add(
+            "--by-cause",
+            action="store_true",
+            help="With `list`: one line for each cause and message.",
+        )
         add("--limit", type=arguments.whole_number(1), default=50, help="With `list`. Default: 50.")
         add("--unmasked", action="store_true", help="With `show` or `export`: hide nothing.")
 
     def run(self, **options: Any) -> None:
         stream, group = arguments.stream_and_group(options["stream"], options["group"])
-        self.options = options | {"stream": stream, "group": group}
+        self.options: dict[str, Any] = options | {"stream": stream, "group": group}
         action, selections = options["action"], self._select()
         if action == "list":
             self._list(selections)
@@ -81,12 +87,12 @@ class Command(StreamsCommand):
         for alias in [options["database"]] if options["database"] else aliases:
             rows = DeadLetter.objects.using(alias).filter(**filters)
             if options["group"] is not None:
-                rows = dead_letters.of_group(rows, options["group"])
+                rows = selection.of_group(rows, options["group"])
             if options["type"] is not None:
                 types = rows.order_by().values_list("type", flat=True).distinct()
                 rows = rows.filter(type__in=[t for t in types if matches(t, [options["type"]])])
             if options["about"] is not None:
-                rows = rows.filter(dead_letters.about(options["about"]))
+                rows = rows.filter(selection.about(options["about"]))
             if rows.exists():
                 selections.append(rows)
         if not selections:
@@ -109,30 +115,10 @@ class Command(StreamsCommand):
         limit = self.options["limit"]
         for rows in selections:
             if self.options["by_cause"]:
-                causes = [
-                    (
-                        c["count"],
-                        registry.label(c["stream"], c["group"]),
-                        local_time(c["last"]),
-                        c["cause"],
-                    )
-                    for c in dead_letters.causes(rows)[:limit]
-                ]
-                self.table(("COUNT", "GROUP", "LATEST", "CAUSE"), causes)
+                self._list_causes(rows)
             else:
-                newest = rows.defer("fields", "edited_fields", "traceback").order_by("-id")[:limit]
-                lines = [
-                    (
-                        *(
-                            str(row.id),
-                            local_time(row.updated_at),
-                            registry.label(row.stream, row.group),
-                        ),
-                        *(row.type, shorten(row.business_id, 50), row.attempts),
-                        shorten(row.error.partition("\n")[0], 80),
-                    )
-                    for row in newest
-                ]
+                newest = rows.defer("traceback").order_by("-id")[:limit]
+                lines = [_line(row) for row in newest.iterator(50)]
                 self.table(
                     ("ID", "TIME", "GROUP", "TYPE", "BUSINESS ID", "ATTEMPTS", "ERROR"), lines
                 )
@@ -140,29 +126,48 @@ class Command(StreamsCommand):
         if not selections:
             self.stdout.write("No dead letters match.")
 
+    def _list_causes(self, rows: Rows) -> None:
+        latest = {tuple(c[n] for n in causes.Place._fields): c["last"] for c in causes.causes(rows)}
+        lines = [
+            (
+                variant.count,
+                registry.label(*variant.place[:2]),
+                local_time(latest[variant.place]),
+                variant.place.cause,
+                shorten(variant.text, 100),
+            )
+            for variant in causes.variants(rows, shown=self.options["limit"])
+            if variant.place in latest
+        ]
+        self.table(("COUNT", "GROUP", "LATEST", "CAUSE", "NEWEST MESSAGE"), lines)
+
     def _each(self, selections: list[Rows]) -> Any:
         for rows in selections:
-            for ids in dead_letters.id_chunks(rows, 50):
+            for ids in selection.id_chunks(rows, 50):
                 yield from DeadLetter.objects.using(rows.db).filter(id__in=ids).order_by("id")
 
-    def _reveal(self, value: Any) -> Any:
-        return value if self.options["unmasked"] else mask(value)
-
     def _record(self, row: DeadLetter) -> dict[str, Any]:
-        names = "id stream group type key business_id event_id entry_id attempts cause error"
+        whole = payloads.of_row(row)
+
+        def reveal(value: Any) -> Any:
+            return value if self.options["unmasked"] else mask(value, whole)
+
+        names = "id stream group type key business_id event_id entry_id attempts cause"
         record = {name: getattr(row, name) for name in names.split()}
+        errors = payloads.errors(row)
+        if self.options["unmasked"]:
+            errors = payloads.Errors(row.error, row.traceback, row.attempt_history())
+        record["error"] = errors.error
         record["group"] = registry.shown_name(row.stream, row.group)
         record |= {"snoozes": row.snoozes or 0, "holds_key": row.line is not None}
         record |= {"database": row._state.db, "time": row.updated_at.isoformat()}
-        record["data"] = self._reveal(payloads.content(row.stream, row.entry()))
-        record["previous"] = self._reveal(payloads.previous(row.stream, row.entry()))
+        record["data"] = reveal(payloads.content(row.stream, row.entry()))
+        record["previous"] = reveal(payloads.previous(row.stream, row.entry()))
         if message := payloads.read(row.stream, row.entry()):
-            record |= payloads.context_record(message, self._reveal)
+            record |= payloads.context_record(message, reveal)
         if row.edited_fields:
-            record["original_data"] = self._reveal(
-                payloads.content(row.stream, row.original_entry())
-            )
-        return record | {"history": row.attempt_history(), "traceback": row.traceback}
+            record["original_data"] = reveal(payloads.content(row.stream, row.original_entry()))
+        return record | {"history": errors.history, "traceback": errors.traceback}
 
     def _export(self, selections: list[Rows]) -> None:
         progress = self.progress(sum(rows.count() for rows in selections))
@@ -185,24 +190,41 @@ class Command(StreamsCommand):
             self.table(("TIME (UTC)", "ATTEMPT", "BY", "RESULT"), notes)
             self.stdout.write(traceback + "\n")
 
-    def _change(self, action: str, selections: list[Rows]) -> None:
-        total = refused = 0
+    def _change(self, verb: str, selections: list[Rows]) -> None:
+        total, left, groups = 0, Counter[str](), set[tuple[str, str]]()
         anyway = bool(self.options["out_of_order"])
         for rows in selections:
-            late = overtaken(rows).count() if action == "replay" and not anyway else 0
-            count, refused = rows.count() - late, refused + late
             if self.options["dry_run"]:
-                total += count
-            elif action == "replay":
-                progress = self.progress(count)
-                total += dead_letters.replay(rows, self.actor, progress, out_of_order=anyway)
+                total += self._rehearse(verb, rows, left)
+                continue
+            progress = self.progress(rows.count())
+            if verb == "replay":
+                action = dead_letters.replay(rows, self.actor, progress, out_of_order=anyway)
+                groups |= action.groups
             else:
-                total += dead_letters.discard(rows, self.actor, self.progress(count))
-        verb = f"Would {action}" if self.options["dry_run"] else f"{action.capitalize()}ed"
-        self.stdout.write(f"{verb} {total:,} dead letter{'' if total == 1 else 's'}.")
-        if refused:
-            self.stderr.write(
-                f"Left {refused:,}, because later events of the same key were already applied, "
-                "or it is too long ago to tell. "
-                "Pass --out-of-order to replay them all the same, or discard them."
-            )
+                action = dead_letters.discard(rows, self.actor, progress)
+            total, left = total + action.count, left + action.left
+        done = f"Would {verb}" if self.options["dry_run"] else f"{verb.capitalize()}ed"
+        self.stdout.write(f"{done} {total:,} dead letter{'' if total == 1 else 's'}.")
+        for text in awaited.by_groups(groups):
+            self.stderr.write(text)
+        if late := left.pop(reason := dead_letters.were_overtaken(), 0):
+            advice = "Pass --out-of-order to replay them all the same, or discard them."
+            self.stderr.write(f"Left {late:,}. {reason} {advice}")
+        if left:
+            raise Refused(" ".join(f"Left {count:,}. {why}" for why, count in left.items()))
+
+    def _rehearse(self, verb: str, rows: Rows, left: Counter[str]) -> int:
+        if verb == "discard":
+            self._list_causes(rows)
+            return rows.count()
+        rows, refused = dead_letters.replayable(rows)
+        late = 0 if self.options["out_of_order"] else overtaken(rows).count()
+        left += refused + Counter({dead_letters.were_overtaken(): late})
+        return rows.count() - late
+
+
+def _line(row: DeadLetter) -> tuple[Any, ...]:
+    group, error = registry.label(row.stream, row.group), shorten(payloads.error_line(row), 80)
+    event = (row.type, shorten(row.business_id, 50), row.attempts)
+    return (str(row.id), local_time(row.updated_at), group, *event, error)

@@ -8,8 +8,9 @@ from django.core.management.base import CommandParser
 from streams_app.broker import Broker
 from streams_app.core import clock
 from streams_app.core.entries import Entry, id_instant
+from streams_app.core.masking import mask
 from streams_app.core.message import wire_time
-from streams_app.core.text import mask, printable
+from streams_app.core.text import printable
 from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand, local_time
 from streams_app.operations import groups, payloads, tail
@@ -58,15 +59,19 @@ class Command(StreamsCommand):
     def _line(self, entry: Entry, options: dict[str, Any]) -> str:
         stream = options["stream"]
         message = payloads.read(stream, entry)
-        shown = [payloads.content(stream, entry), payloads.previous(stream, entry)]
-        data, previous = shown if options["unmasked"] else mask(shown)
+        whole = payloads.of_entry(stream, entry)
+
+        def reveal(value: Any) -> Any:
+            return value if options["unmasked"] else mask(value, whole)
+
+        data, previous = reveal([payloads.content(stream, entry), payloads.previous(stream, entry)])
         time = message.time if message else id_instant(entry.id)
         if options["json"]:
             record: dict[str, Any] = {"entry_id": entry.id, "time": wire_time(time)}
             if message is None:
                 return payloads.as_text(record | {"fields": data}, indent=None)
             record |= dict(zip(("id", "type", "key", "business_id"), message, strict=False))
-            record |= payloads.context_record(message, dict if options["unmasked"] else mask)
+            record |= payloads.context_record(message, reveal)
             return payloads.as_text(record | {"data": data, "previous": previous}, indent=None)
         what = printable(f"{message.type} {message.business_id}") if message else "(undecodable)"
         when = local_time(clock.to_datetime(time))

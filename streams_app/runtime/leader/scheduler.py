@@ -6,6 +6,7 @@ import threading
 import time
 
 from streams_app.core.clock import SECOND
+from streams_app.core.outages import current_traceback
 from streams_app.core.schedules import Schedule
 from streams_app.db import schedules
 from streams_app.db.aliases import home_alias
@@ -49,5 +50,6 @@ class Scheduler:
         except DATABASE_ERRORS:
             raise
         except Exception:  # From a middleware. The tick stays owed.
-            logger.exception("The schedule of %s/%s failed", schedule.stream, schedule.type)
+            text = "The schedule of %s/%s failed:\n%s"
+            logger.error(text, schedule.stream, schedule.type, current_traceback())
             return False

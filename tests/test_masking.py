@@ -1,0 +1,148 @@
+import html
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import quote, quote_plus
+
+import httpx
+import pytest
+import requests
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streams_app import Stream
+from streams_app.core.masking import mask
+from streams_app.models import DeadLetter, HandlerState, OutboxEvent
+from tests.pages import ask, choice, page, staff
+
+SECRET = "Zq9/x+Zq9 é&Zq9=\"Zq9'"
+
+
+class TokenExpired(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("for url: http://h/?n=1&token=a,b&m=2", "for url: http://h/?n=1&token=********&m=2"),
+        ("for url 'http://h/?api-key=ab'", "for url 'http://h/?api-key=********'"),
+        ("?next=%2Fa%3Ftoken%3Dab%26n%3D1&m=2", "?next=%2Fa%3Ftoken%3D********%26n%3D1&m=2"),
+        ("?user%5Bpassword%5D=ab&n=1", "?user%5Bpassword%5D=********&n=1"),
+        (r'"{\"token\": \"a, b\", \"n\": 1}"', r'"{\"token\": \"********\", \"n\": 1}"'),
+        ('{"tokens": ["a", 12, "c', '{"tokens": ["********", ********, "********'),
+        ('{"secret" :\n  {"a": "b"}, "n": 1', '{"secret" :\n  {"********": "********"}, "n": 1'),
+        ("{b'token': b'ab'}", "{b'token': b'********'}"),
+        ("[('authorization', 'Basic ab')]", "[('authorization', '********')]"),
+        ("Authorization: Bearer a b\nAccept: x", "Authorization: ********\nAccept: x"),
+        ("sent Bearer abcdefgh.ij", "sent Bearer ********"),
+        ("Key (token)=(ab) already exists", "Key (token)=(********) already exists"),
+        ("<password>a, b</password>", "<password>********</password>"),
+        ("redis://u:p@ss@h/0 https://abc@h", "redis://u:********@h/0 https://********@h"),
+        ("token=abcd, and abcd is unknown", "token=********, and ******** is unknown"),
+    ],
+)
+def test_a_named_secret_is_hidden_and_the_rest_stays(text, masked):
+    assert mask(text) == mask(masked) == masked
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "jwt.InvalidTokenError: the signature is wrong",
+        "TokenExpired: an hour ago",
+        "KeyError: 'token'",
+        "if token == other: http://h:80/a@b",
+    ],
+)
+def test_text_that_only_mentions_a_secret_stays(text):
+    assert mask(text) == text
+
+
+ESCAPES = [quote, quote_plus, json.dumps, repr, html.escape, lambda text: str(text.encode())]
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    st.lists(st.sampled_from(["/", "+", " ", "é", "😀", "&", '"', "'", "=", "\n"]), max_size=4),
+    st.lists(st.sampled_from(ESCAPES), max_size=2),
+)
+def test_a_known_secret_is_hidden_however_it_is_escaped(middle, escapes):
+    secret = text = f"Zq9{''.join(middle)}Zq9"
+    for escape in escapes:
+        text = escape(text)
+    assert "Zq9" not in mask(f"no such thing: /a/{text}/b", {"user": {"api_key": secret}})
+
+
+def test_data_hides_a_secret_that_another_field_repeats():
+    data = {"token": "abcdefgh", "token_count": 1024, "url": "/hook/abcdefgh", "order": "1024"}
+    assert mask(data) == data | dict.fromkeys(["token", "token_count"], "********") | {
+        "url": "/hook/********"
+    }
+
+
+class Refusing(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(402)
+        self.end_headers()
+        self.wfile.write(json.dumps({"echo": json.dumps({"token": "Zq9-new"})}).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def service():
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def everything_shown(world):
+    row = DeadLetter.objects.first()
+    viewer = staff("view_deadletter", "view_timeline", "view_outboxevent", "view_overview")
+    paths = ["overview/", "deadletter/", "deadletter/causes/", f"deadletter/{row.id}/change/"]
+    paths += [f"outboxevent/{event.id}/change/" for event in OutboxEvent.objects.all()]
+    texts = [page(viewer, path) for path in [*paths, f"timeline/?q={row.key}"]]
+    decider = staff("view_deadletter", "discard_deadletter")
+    texts.append(ask(decider, "deadletter/", choice("discard"))[0])
+    for arguments in (["list"], ["list", "--by-cause"], ["export"], ["show", "--all"]):
+        texts.append(world.command("stream_dlq", *arguments))
+    return "".join(texts) + world.command("stream_status")
+
+
+@pytest.mark.parametrize("client", [requests, httpx])
+def test_real_http_errors_leak_nothing(world, service, client, caplog):
+    stream = Stream("s")
+
+    @stream.handler("t", group="g", max_attempts=2, backoff=[0])
+    def handle(event):
+        secret = event.data["api_key"]
+        query = {"k": secret, "token": "Zq9-from-settings", "next": f"/?p={quote(secret)}"}
+        response = client.get(f"{service}/{quote(secret)}", params=query)
+        try:
+            response.raise_for_status()
+        except Exception as error:
+            raise type("Refused", (Exception,), {})(f"{error} {response.text}") from error
+
+    stream.publish("t", {"api_key": SECRET}, key="k")
+    world.burst()
+    world.relay()
+    row, (announcement,) = DeadLetter.objects.get(), world.entries("s:dlq")
+    assert "402" in row.error and "402" in announcement["data"] and "402" in caplog.text
+    stored = [row.error, row.traceback, row.history, announcement["data"], caplog.text]
+    for text in [*stored, everything_shown(world)]:
+        assert "Zq9" not in text
+
+
+def test_what_is_stored_in_clear_is_shown_masked(world):
+    world.declare(max_attempts=1).publish("t", {"fails": 1, "token": SECRET}, key="k")
+    world.burst()
+    clear = f"HTTPError: /{quote(SECRET)}?token=Zq9-other"
+    history = [{"time": "2027-01-01T00:00:00Z", "attempt": 1, "by": "w", "text": clear}]
+    DeadLetter.objects.update(error=clear, traceback=clear, history=json.dumps(history))
+    HandlerState.objects.update(opened_at=1, error="HTTPError: ?token=Zq9")
+    shown = everything_shown(world)
+    assert "HTTPError: /********?token=********" in shown
+    assert "Zq9" not in shown
