@@ -37,7 +37,11 @@ def show_business_id(business_id: str, event_id: str) -> str:
     """A generated ID is mostly noise, so only its end is shown."""
     if event_id and len(event_id) > 20 and business_id.endswith(event_id):
         business_id = f"{business_id.removesuffix(event_id)}…{event_id[-6:]}"
-    return shorten(printable(business_id), 60)
+    return shorten(printable(business_id), 120)
+
+
+def show_row(row: object) -> str:
+    return shorten(printable(str(row)), 220)
 
 
 def show_payload(value: Any, whole: Any) -> str:

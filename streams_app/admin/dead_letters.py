@@ -15,12 +15,12 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from streams_app.admin import failures, filters
-from streams_app.admin.base import actor, filters_of, show_time, way_back
+from streams_app.admin.base import actor, filters_of, show_row, show_time, way_back
 from streams_app.admin.decisions import Decision
 from streams_app.admin.tables import column
 from streams_app.consumer.overtaking import overtaken
 from streams_app.core.declarations import registry
-from streams_app.core.text import printable, shorten
+from streams_app.core.text import printable
 from streams_app.errors import Refused
 from streams_app.models import DeadLetter, FailedEvent, ProcessedEvent
 from streams_app.operations import awaited, causes, dead_letters
@@ -209,7 +209,7 @@ class DeadLetterAdmin(failures.FailureAdmin):
         return self.render(
             request,
             "edit",
-            _("Edit and replay %(event)s") % {"event": shorten(printable(str(row)), 120)},
+            _("Edit and replay %(event)s") % {"event": show_row(row)},
             payload=text,
             version=version,
             error=error,

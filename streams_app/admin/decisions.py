@@ -13,11 +13,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.utils.translation import gettext as _
 
-from streams_app.admin.base import actor, way_back
+from streams_app.admin.base import actor, show_row, way_back
 from streams_app.admin.tables import TableAdmin
 from streams_app.core import clock
 from streams_app.core.outages import describe
-from streams_app.core.text import printable, shorten
 from streams_app.errors import Refused
 from streams_app.operations.actions import Action
 from streams_app.operations.selection import Rows
@@ -87,7 +86,7 @@ class DecidingAdmin(TableAdmin):
             "confirm",
             _("Are you sure?"),
             question=decision.question % {"count": f"{count:,}"},
-            sample=[shorten(printable(str(row)), 120) for row in rows[:SAMPLE]],
+            sample=[show_row(row) for row in rows[:SAMPLE]],
             more=count - SAMPLE,
             hidden=hidden,
             label=self.button_labels[decision.name],

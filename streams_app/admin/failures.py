@@ -111,7 +111,7 @@ class FailureAdmin(DecidingAdmin):
 
 
 class RetryingAdmin(FailureAdmin):
-    list_display = ("subject", "event_type", "stream_and_group", "summary", "tries", "due")
+    list_display = ("subject", "event_type", "stream_and_group", "summary", "due")
     actions = ("run_now", "cancel")
     button_labels = {
         "run_now": gettext_lazy("Run now"),
@@ -127,13 +127,9 @@ class RetryingAdmin(FailureAdmin):
     def get_queryset(self, request: HttpRequest) -> Rows:
         return super().get_queryset(request).filter(state=FailedEvent.State.WAITING)
 
-    @column(gettext_lazy("attempts"))
-    def tries(self, row: FailedEvent) -> int:
-        return row.attempts
-
     @column(gettext_lazy("next attempt"))
     def due(self, row: FailedEvent) -> str:
-        return next_attempt(row)
+        return f"#{row.attempts + (not row.run)}: {next_attempt(row)}"
 
     @admin.action(description=gettext_lazy("Run selected events now"), permissions=["run"])
     def run_now(self, request: HttpRequest, rows: Rows) -> HttpResponse:

@@ -16,9 +16,16 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from streams_app.admin import filters
-from streams_app.admin.base import StreamsAdmin, filters_of, show_business_id, unless_home, way_back
+from streams_app.admin.base import (
+    StreamsAdmin,
+    filters_of,
+    show_business_id,
+    show_row,
+    unless_home,
+    way_back,
+)
 from streams_app.core.declarations import registry
-from streams_app.core.text import printable, shorten
+from streams_app.core.text import printable
 from streams_app.db.aliases import outbox_aliases
 from streams_app.operations.selection import Rows, about
 
@@ -172,7 +179,7 @@ class TableAdmin(StreamsAdmin):
             "next": back,
             "timeline_url": term and self.url_if_allowed(request, "timeline", q=term),
         }
-        title = shorten(printable(str(row)), 120)
+        title = show_row(row)
         return self.render(request, "detail", title, **context | self.details(request, row))
 
     def details(self, request: HttpRequest, row: Any) -> dict[str, Any]:

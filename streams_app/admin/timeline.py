@@ -76,7 +76,7 @@ class TimelineAdmin(StreamsAdmin):
         return {
             "group": group,
             "kind": outcome.kind,
-            "text": shorten(outcome.text, 140),
+            "text": shorten(outcome.text, 200),
             "time": show_time(outcome.time),
             "url": row and self._link(request, page, row),
         }
