@@ -395,11 +395,13 @@ class Stream:
         *,
         breaker: bool = True,
         renamed_from: str | None = None,
+        flush_each: bool = False,
     ) -> None:
         """Set a group's options. A group that is only named by handlers has the defaults."""
         require(start in ("oldest", "new"), f'start must be "oldest" or "new", not {start!r}.')
         require(ordered or not strict, "strict=True keeps order, so it needs ordered=True.")
-        require(isinstance(breaker, bool), f"breaker must be True or False, not {breaker!r}.")
+        for option, value in (("breaker", breaker), ("flush_each", flush_each)):
+            require(isinstance(value, bool), f"{option} must be True or False, not {value!r}.")
         if renamed_from is not None:
             require_name(renamed_from, "group")
         options = GroupOptions(
@@ -409,6 +411,7 @@ class Stream:
             using=using,
             breaker=breaker,
             renamed_from=renamed_from,
+            flush_each=flush_each,
         )
         group = registry.declare_group(self.options, name)
         require(

@@ -17,6 +17,7 @@ from streams_app.core.declarations import Group
 from streams_app.core.notes import Note, Owner
 from streams_app.db import checkpoints
 from streams_app.db.checkpoints import Seen
+from streams_app.db.dialect import DedupRow
 from streams_app.db.identity import short_hash
 from streams_app.errors import GroupChanged
 
@@ -99,7 +100,9 @@ class Checkpoints:
             known[partition], self.ownership.last_owner = (note, row), note.owner
         self._known = known
 
-    def commit(self, partitions: Collection[int]) -> dict[int, Note]:
+    def commit(
+        self, partitions: Collection[int], unflushed: Sequence[DedupRow] = ()
+    ) -> dict[int, Note]:
         """Call this after their outcomes have committed. Return what to acknowledge them with."""
         known, rows = dict(self._known), []
         for partition in partitions:
@@ -108,7 +111,7 @@ class Checkpoints:
             row = known[partition][1]
             number, through = self._unsaved.get(partition, (0, 0))
             rows.append(row._replace(number=max(row.number, number), through=through))
-        if (raised := checkpoints.commit(self.alias, rows)) is None:
+        if (raised := checkpoints.commit(self.alias, rows, unflushed)) is None:
             raise GroupChanged
         for partition in partitions:
             self._unsaved.pop(partition, None)

@@ -43,7 +43,8 @@ class Completer:
             source.done(final := Outcome(Kind.DEFERRED, outcome.deliveries))
             return final
         source.done(final)
-        report(final if outcome.kind is Kind.PROCESSED else _news(final))
+        if final.is_flushed:
+            report(final if outcome.kind is Kind.PROCESSED else _news(final))
         return final
 
     def _record(self, outcome: Outcome) -> Outcome:

@@ -197,6 +197,7 @@ class Consumer:
             self.claims.release_all()
             with suppress(GroupChanged):
                 self.intake.in_flight.commit()
+            self.intake.in_flight.send_signals()
         self.intake.start_afresh()
         self._interrupted, self._queue_due_at = False, 0.0
 

@@ -16,7 +16,7 @@ from streams_app.core.ids import clean_id
 from streams_app.core.jsontext import canonical_json, encode_json, parse_json
 from streams_app.db import inbox
 from streams_app.db.aliases import outbox_aliases
-from streams_app.db.dialect import DedupRow
+from streams_app.db.dialect import Ahead, DedupRow, Shared
 from streams_app.db.dialects import dialect_of
 from streams_app.errors import InvalidEvent
 from streams_app.models import OutboxEvent
@@ -108,9 +108,31 @@ def insert(connection: Connection, deliveries: Sequence[Delivery], timeout: floa
     """Return whether every row was new. A rival's uncommitted one makes this wait."""
     # One order for all workers, so that overlapping batches cannot deadlock.
     rows = sorted(map(row_of, deliveries))
-    group = deliveries[0].group
-    shared = (*group.stored_as, clock.now())
-    return dialect_of(connection).insert_dedup(connection, rows, shared, timeout)
+    return dialect_of(connection).insert_dedup(connection, rows, _shared(deliveries[0]), timeout)
+
+
+def _shared(delivery: Delivery) -> Shared:
+    return (*delivery.group.stored_as, clock.now())
+
+
+def ahead(run: Sequence[Delivery]) -> Ahead | None:
+    """If the run has nothing to do before its one dedup row is written."""
+    first = run[0]
+    if len(run) > 1 or not (first.handler and first.dedup_row) or must_look(first):
+        return None
+    return Ahead(first.dedup_row, _shared(first), first.handler.timeout)
+
+
+def may_be_filed_otherwise(delivery: Delivery) -> bool:
+    """If so, the unique index cannot be the only judge."""
+    return bool(delivery.handler and delivery.handler.once_per) or delivery.had_no_namespace
+
+
+def must_look(delivery: Delivery) -> bool:
+    """Whether to `find` it just before its handler runs."""
+    if delivery.handler and not delivery.handler.atomic:
+        return True
+    return may_be_filed_otherwise(delivery) and not delivery.was_not_found
 
 
 def find(deliveries: Sequence[Delivery]) -> dict[Delivery, Applied]:

@@ -12,12 +12,14 @@ from django.db import connections
 from streams_app.consumer import dedup, key_queue
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.failure import Failure
+from streams_app.consumer.lazy_commits import LazyCommits
 from streams_app.consumer.outcome import Kind, Outcome, already_applied, dead, retrying, waiting
 from streams_app.consumer.overtaking import was_overtaken
-from streams_app.consumer.user_code import Call, Caller, OwnWrites, UserCodeFailed
+from streams_app.consumer.user_code import Call, Caller, Commit, OwnWrites, UserCodeFailed
 from streams_app.core.declarations import Handler, matches
 from streams_app.db import catalog
 from streams_app.db.connections import close_connections
+from streams_app.db.dialect import Lazy
 from streams_app.db.dialects import dialect_of
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error, must_run_again
 from streams_app.db.sqlite import is_busy
@@ -43,9 +45,13 @@ class Executor:
     def __init__(self, caller: Caller, stopping: threading.Event) -> None:
         self.caller = caller
         self.stopping = stopping
+        self.commits = LazyCommits()
 
-    def execute(self, run: Run) -> Outcome | Split:
-        first = run[0]
+    def execute(
+        self, run: Run, *, lazily: bool = False, following: Run | None = None
+    ) -> Outcome | Split:
+        """`lazily` allows a lazy commit, which may then begin the `following` run's transaction."""
+        first, self.commits.last = run[0], Lazy.NO
         if first.handler is None:
             return _without_handler(first)
         if first.attempt > first.handler.max_attempts:
@@ -56,7 +62,8 @@ class Executor:
             return outcome
         started = time.perf_counter()
         try:
-            self._apply(first.handler, run)
+            commit = partial(self.commits.commit, following=following) if lazily else None
+            self._apply(first.handler, run, commit)
         except _AlreadyApplied:
             return _repeated(run) or self.execute(run)  # The row was pruned meanwhile.
         except UserCodeFailed as failed:
@@ -67,7 +74,8 @@ class Executor:
             if not is_lock_error(error) or is_busy(error):
                 raise
             return _halves(run) or _rival_is_busy(first)
-        return Outcome(Kind.PROCESSED, run, "", time.perf_counter() - started)
+        seconds, is_flushed = time.perf_counter() - started, self.commits.last is Lazy.NO
+        return Outcome(Kind.PROCESSED, run, "", seconds, is_flushed=is_flushed)
 
     def _without_dedup_row(self, delivery: Delivery) -> Outcome | None:
         try:
@@ -78,11 +86,8 @@ class Executor:
             return dead(delivery, Failure.of(error, delivery))
         return None
 
-    def _apply(self, handler: Handler, run: Run) -> None:
-        # Otherwise the unique index decides. It cannot see a row that was filed another way.
-        must_look = handler.once_per is not None or not handler.atomic
-        must_look = must_look or any(delivery.had_no_namespace for delivery in run)
-        if must_look and not run[0].applies_anyway and dedup.find(run):
+    def _apply(self, handler: Handler, run: Run, commit: Commit | None) -> None:
+        if any(map(dedup.must_look, run)) and not run[0].applies_anyway and dedup.find(run):
             raise _AlreadyApplied
         call = Call(run)
         function = partial(
@@ -90,7 +95,8 @@ class Executor:
         )
         if handler.atomic:
             first = partial(_insert_dedup_rows, run, handler.timeout)
-            writes = OwnWrites(first, partial(dedup.find, run), partial(key_queue.resolve, run))
+            checks = (partial(dedup.find, run), partial(key_queue.resolve, run))
+            writes = OwnWrites(first, *checks, commit, self.commits.take(run))
             self.caller.call(call, function, writes)
         else:
             connection = connections[self.caller.alias]

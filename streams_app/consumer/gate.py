@@ -36,6 +36,13 @@ class Gate:
     def is_shut(self) -> bool:
         return self.stopping.is_set() or self.is_paused()
 
+    def is_idle_for(self, run: Run) -> bool:
+        """Whether admitting the run, and its success, would leave the database alone."""
+        handler = run[0].handler
+        if handler is None or handler.debounce or handler.rate:
+            return False
+        return not ((breaker := self.breakers.get(handler)) and breaker.has_failures)
+
     def admit(self, runs: Sequence[Run]) -> Plan | None:
         """Let the first run start, and use up its turn. Or return what to do in place of all."""
         run, first = runs[0], runs[0][0]

@@ -46,6 +46,7 @@ class Intake(Source):
         self.stopping = stopping
         self.checkpoints = Checkpoints(group, reader, outboxes)
         self.in_flight = InFlight(reader, self.checkpoints)
+        self.flushes = not group.options.flush_each
         self.size = RoundSize(group)
         self.busy = BusyKeys()
         self.busy_keys = self.busy.keys if group.options.ordered else ()
@@ -180,7 +181,19 @@ class Intake(Source):
     def start(self, run: Run) -> bool:
         return self.in_flight.start(run)
 
+    def checkpoint_is_due(self) -> bool:
+        return self.in_flight.checkpoint_is_due()
+
+    def checkpoint(self) -> None:
+        self.in_flight.checkpoint(self.reader)
+
+    def flush(self) -> None:
+        if self.in_flight.has_unflushed():
+            self.checkpoint()
+
     def done(self, outcome: Outcome) -> None:
+        if not outcome.is_flushed:
+            self.in_flight.add_unflushed(outcome)
         self.size.completed += self.in_flight.finish(outcome.deliveries)
         if outcome.duration:
             self.busy.note_run(outcome.deliveries, outcome.duration, time.monotonic())
@@ -189,7 +202,7 @@ class Intake(Source):
 
     def end_round(self) -> None:
         seconds = self.in_flight.leave_round()
-        self.in_flight.checkpoint(self.reader)
+        self.checkpoint()
         if self.size.completed and seconds > LONGEST_ROUND:
             self.release_held()
         self.size.adjust(seconds)

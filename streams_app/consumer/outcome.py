@@ -36,6 +36,8 @@ class Outcome(NamedTuple):
     handler_failed: bool = False
     then: Callable[[Sequence[Delivery]], None] | None = None
     """For deferred events: is given those of their handler that are first in their queues."""
+    is_flushed: bool = True
+    """If not, a crash of the database can undo it until the next checkpoint."""
 
     @property
     def is_snooze(self) -> bool:

@@ -43,12 +43,15 @@ class Planner:
         dedup.prepare(wanted)
         identities, occupied = self._stored(wanted)
         doubtful = [d for d in wanted if defer_all or _is_worth_a_look(d, occupied)]
+        found = dedup.find(doubtful)
+        for delivery in doubtful:
+            delivery.was_not_found = delivery.dedup_row is not None and delivery not in found
         without_rows, erased = self.outboxes.look_up(wanted)
         state = StoredState(
             subscription=subscription,
             identities=identities,
             occupied_queues=occupied,
-            applied=set(dedup.duplicates(doubtful)),
+            applied={d for d, applied in found.items() if applied.is_repeated_by(d)},
             without_rows=without_rows,
             erased=erased,
             busy_keys=busy_keys,
@@ -70,6 +73,8 @@ class Planner:
 
 
 def _is_worth_a_look(delivery: Delivery, occupied: set[int]) -> bool:
-    """Whether to check for a duplicate now: it would take a process, a start or a long wait."""
+    """Whether to check for a duplicate now: it would take a query, a process or a long wait."""
+    if dedup.may_be_filed_otherwise(delivery):
+        return True
     limited = delivery.handler is not None and delivery.handler.rate is not None
     return delivery.redelivered or limited or (bool(occupied) and delivery.queue in occupied)

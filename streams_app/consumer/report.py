@@ -27,24 +27,41 @@ _MOST_UNHANDLED_TYPES = 100
 _unhandled: defaultdict[str, set[str]] = defaultdict(set)
 """By stream, the types that this process has logged."""
 
-print_plainly: Callable[[str], None] | None = None
+print_plainly: Callable[[list[str]], None] | None = None
 """Set while the log is our own console. A log record costs 3% of a quick handler's time."""
 
 
 def report(outcome: Outcome) -> None:
-    kind, deliveries = outcome.kind, outcome.deliveries
-    if not deliveries:
+    if outcome.deliveries:
+        log_and_count([outcome])
+        send_signal(outcome)
+
+
+def log_and_count(outcomes: Sequence[Outcome]) -> None:
+    """All are of one group and kind."""
+    if not outcomes:
         return
+    kind, deliveries = outcomes[0].kind, [d for outcome in outcomes for d in outcome.deliveries]
     group = deliveries[0].group
     counters.add(*group.stored_as, kind, len(deliveries))
     if kind is Kind.SKIPPED:
         _count_unhandled(deliveries)
     level = _LEVELS.get(kind, logging.INFO)
-    if logger.isEnabledFor(level):
-        _log(outcome, level)
-    signal = SIGNALS[kind]
+    if not logger.isEnabledFor(level):
+        return
+    start = f"{kind} {group}"
+    lines = [f"{start} {text}" for outcome in outcomes for text in _describe(outcome)]
+    if print_plainly and level == logging.INFO:
+        print_plainly(lines)
+    else:  # `logger.log` would walk the stack to find this line, for every event.
+        for line in lines:
+            logger.handle(logger.makeRecord(logger.name, level, "", 0, line, (), None))
+
+
+def send_signal(outcome: Outcome) -> None:
+    signal, deliveries = SIGNALS[outcome.kind], outcome.deliveries
     if signal.receivers:
-        error = outcome.failure and outcome.failure.error
+        group, error = deliveries[0].group, outcome.failure and outcome.failure.error
         duration = outcome.duration and outcome.duration / len(deliveries)
         for delivery in deliveries:
             event = None if delivery.error else delivery.event()
@@ -67,20 +84,16 @@ def _count_unhandled(skipped: Sequence[Delivery]) -> None:
         counters.add(*group.stored_as, counters.UNHANDLED, count, shown)
 
 
-def _log(outcome: Outcome, level: int) -> None:
+def _describe(outcome: Outcome) -> list[str]:
     deliveries, detail = outcome.deliveries, outcome.detail
     if outcome.failure is not None:
         detail = f"{detail}: {outcome.failure.summary}"
     elif outcome.duration is not None:
         detail = f"in {outcome.duration * 1000:.1f} ms"
     # A batch commits as one, so it gets one line.
-    whole_batch = outcome.kind is Kind.PROCESSED and len(deliveries) > 1
-    for subject in [f"{len(deliveries)} events"] if whole_batch else map(_name, deliveries):
-        text = f"{outcome.kind} {deliveries[0].group} {subject} {detail}"
-        if print_plainly and level == logging.INFO:
-            print_plainly(text)
-        else:  # `logger.log` would walk the stack to find this line, for every event.
-            logger.handle(logger.makeRecord(logger.name, level, "", 0, text, (), None))
+    if outcome.kind is Kind.PROCESSED and len(deliveries) > 1:
+        return [f"{len(deliveries)} events {detail}"]
+    return [f"{_name(delivery)} {detail}" for delivery in deliveries]
 
 
 def _name(delivery: Delivery) -> str:

@@ -10,6 +10,8 @@ class Source:
     """This base is a fixed list that nobody else can take, as the test helpers and admin have."""
 
     busy_keys: Collection[bytes] = ()
+    flushes = False
+    """Whether it takes outcomes that are not flushed, and reports them once they are."""
 
     def __init__(self, deliveries: Sequence[Delivery] = ()) -> None:
         self._given = deliveries
@@ -24,6 +26,15 @@ class Source:
     def start(self, run: Run) -> bool:
         """Give a run to its handler, or refuse and so end the round."""
         return True
+
+    def checkpoint_is_due(self) -> bool:
+        return False
+
+    def checkpoint(self) -> None:
+        """Acknowledge what is done so far."""
+
+    def flush(self) -> None:
+        """Make a checkpoint if any outcome is not flushed. Raise if one has been lost."""
 
     def done(self, outcome: Outcome) -> None:
         """It has committed."""

@@ -30,6 +30,9 @@ logger = logging.getLogger("streams_app")
 
 USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 DISCONNECTS_BEFORE_FAILURE = 3
+QUICK = 0.005
+"""Seconds. A slower handler gains little from a lazy commit, and would cost more to run again."""
+Commit = Callable[[Any, ExitStack], bool]
 _CANNOT_COMMIT = (
     "The handler returned, but its transaction cannot commit. It may have swallowed a "
     "database error: put the statement that can fail in its own transaction.atomic()."
@@ -93,6 +96,9 @@ class OwnWrites(NamedTuple):
     are_intact: Callable[[], object]
     """MySQL rolls a whole transaction back on a deadlock, and user code may swallow the error."""
     last: Callable[[], object] = tuple
+    commit_lazily: Commit | None = None
+    begun: ExitStack | None = None
+    """An open `atomic` block in which `first` is done."""
 
 
 def _keep_open() -> None:
@@ -118,6 +124,13 @@ def _require_committable(connection: Any, call: Call, writes: OwnWrites, *, nest
         connection.check_constraints()
     if call.abandoned:
         raise Abandoned
+
+
+def _may_be_undone(connection: Any, call: Call) -> bool:
+    """Not if anything acts on the commit. One hook is always there, which is ours."""
+    seconds = time.monotonic() - (call.deadline - call.handler.timeout)
+    is_heard = len(connection.run_on_commit) > 1 or connection.streams_has_published
+    return not is_heard and seconds <= QUICK
 
 
 def _log_late_error(call: Call, error: BaseException) -> None:
@@ -166,28 +179,35 @@ class Caller:
 
     def _in_transaction(self, call: Call, function: Callable[[], None], writes: OwnWrites) -> None:
         connection: Any = connections[self.alias]
-        nested, committed = connection.in_atomic_block, list[None]()
+        nested, committed = connection.in_atomic_block and not writes.begun, list[None]()
         session, closed_by_user = None, False
         connection.close_if_unusable_or_obsolete = _keep_open
 
         def run_and_commit() -> None:
             nonlocal closed_by_user
             # The middleware sees the commit, unless it has opened a block of its own inside ours.
-            with open_block.pop_all() if len(connection.atomic_blocks) == depth else nullcontext():
+            is_last = len(connection.atomic_blocks) == depth
+            with open_block.pop_all() if is_last else nullcontext() as block:
                 try:
                     function()
                 finally:
                     closed_by_user = connection.closed_in_transaction
                 _require_committable(connection, call, writes, nested=nested)
                 writes.last()
+                commit = writes.commit_lazily if _may_be_undone(connection, call) else None
+                if commit and block and not nested and commit(connection, block):
+                    committed.append(None)
 
         try:
-            with ExitStack() as open_block:
-                open_block.enter_context(transaction.atomic(using=self.alias))
+            with writes.begun or ExitStack() as open_block:
+                if not writes.begun:
+                    open_block.enter_context(transaction.atomic(using=self.alias))
                 # Ahead of the user's hooks, because a failing one raises after the commit.
                 connection.on_commit(lambda: committed.append(None))
-                writes.first(connection)
+                if not writes.begun:
+                    writes.first(connection)
                 session, connection.errors_occurred = connection.connection, False
+                connection.streams_has_published = False
                 depth = len(connection.atomic_blocks)
                 self._start_clock(call)
                 call.through_middleware(run_and_commit)

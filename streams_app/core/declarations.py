@@ -143,6 +143,7 @@ class GroupOptions:
     using: str = "default"
     breaker: bool = True
     renamed_from: str | None = None
+    flush_each: bool = False
 
 
 @dataclass(kw_only=True, eq=False)

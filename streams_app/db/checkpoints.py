@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 
 from streams_app.core.declarations import Group
 from streams_app.db.catalog import group_identity
+from streams_app.db.dialect import DedupRow
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import execute_hot, fetch_hot, numbers
 from streams_app.models import Checkpoint
@@ -49,11 +50,13 @@ def read(group: Group, partitions: Iterable[int]) -> dict[int, Seen]:
     return _select(alias, f"group_identity = {identity:d} AND {column} IN ({numbers(partitions)})")
 
 
-def commit(alias: str, rows: Sequence[Seen]) -> dict[int, Seen] | None:
+def commit(
+    alias: str, rows: Sequence[Seen], unflushed: Sequence[DedupRow] = ()
+) -> dict[int, Seen] | None:
     """Raise each number, and save each `through`. Return the rows as they then are.
 
     None means that the database may have gone back since they were seen. It is then left alone,
-    since a higher number would hide that.
+    since a higher number would hide that. This commit also takes the `unflushed` to the disk.
     """
     connection = connections[alias]
     dialect, ids = dialect_of(connection), f"id IN ({numbers(row.id for row in rows)})"
@@ -67,6 +70,8 @@ def commit(alias: str, rows: Sequence[Seen]) -> dict[int, Seen] | None:
         f"WHERE {ids} AND term = {term} AND number >= {number} "
         f"AND {dialect.server} = {rows[0].server:d}"
     )
+    if unflushed:
+        sql += f" AND {dialect.all_applied(unflushed)}"
     if dialect.can_return_from_update:
         found = fetch_hot(connection, f"{sql} RETURNING {_columns(alias)}")
         return {row[1]: Seen._make(row) for row in found} if len(found) == len(rows) else None

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 from streams_app.core.chunks import MIB
@@ -37,6 +38,24 @@ class DedupRow(NamedTuple):
 DEDUP_COLUMNS = " ".join([*DedupRow._fields, "stream", "group", "processed_at"])
 Shared = tuple[str, str, int]
 """The stream, group and time of a batch of dedup rows."""
+
+
+class Ahead(NamedTuple):
+    """The next event's dedup row, and its handler's timeout."""
+
+    row: DedupRow
+    shared: Shared
+    timeout: float
+
+
+class Lazy(Enum):
+    """What came of asking for a commit that does not wait for the disk."""
+
+    NO = "it will commit as usual"
+    ASKED = "it is yet to commit"
+    COMMITTED = "it has committed"
+    CHAINED = "it has committed, and the next transaction has its dedup row"
+    NOT_CHAINED = "it has committed, and the next transaction must be rolled back"
 
 
 def idle_limit(timeout: float, users_limit: float) -> float:
@@ -134,6 +153,13 @@ class Dialect(ABC):
             chunk = rows[start : start + ROWS_PER_STATEMENT]
             inserted += insert_rows(connection, template, [row + shared for row in chunk])
         return inserted == len(rows)
+
+    def commit_lazily(self, connection: Any, ahead: Ahead | None) -> Lazy:
+        return Lazy.NO
+
+    def all_applied(self, rows: Sequence[DedupRow]) -> str:
+        """A condition: these dedup rows, which `commit_lazily` committed, have survived."""
+        raise NotImplementedError
 
     def _dedup_template(self, connection: Any) -> str:
         columns = self.columns(DEDUP_COLUMNS)

@@ -10,7 +10,10 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
+from django.db.backends.base.base import BaseDatabaseWrapper
+
 Params = Sequence[str | int | None]
+_PLAIN_CURSOR = BaseDatabaseWrapper._cursor  # type: ignore[attr-defined]
 _IDLE, _COMMAND_OK, _TUPLES_OK = 0, 1, 2
 # This module uses private parts of psycopg, so any other release goes through Django's cursor.
 _KNOWN_RELEASES = ("3.2.", "3.3.")
@@ -22,7 +25,10 @@ def _is_known(driver: ModuleType) -> bool:
 
 
 def is_possible(connection: Any) -> bool:
-    """Not with another driver, in psycopg's pipeline mode, or while Django watches the queries."""
+    """Not with another driver, in psycopg's pipeline mode, or while anything watches the queries.
+
+    A backend with cursors of its own, as django-tenants has, may prepare the session there.
+    """
     session = connection.connection
     return (
         _is_known(connection.Database)
@@ -30,12 +36,21 @@ def is_possible(connection: Any) -> bool:
         and not session.pgconn.pipeline_status
         and not connection.execute_wrappers
         and not connection.queries_logged
+        and type(connection)._cursor is _PLAIN_CURSOR
     )
 
 
 def execute(connection: Any, sql: str, params: Params) -> int:
     """Return the number of rows affected. `sql` may hold several statements."""
     return sum([result.command_tuples or 0 for result in _run(connection, sql, params)])
+
+
+def run_script(connection: Any, sql: str, params: Params, *, must_succeed: int) -> int | None:
+    """Like `execute`, but return None for an error after the first `must_succeed` statements."""
+    results = _run(connection, sql, params, must_succeed)
+    if results[-1].status not in (_COMMAND_OK, _TUPLES_OK):
+        return None
+    return sum([result.command_tuples or 0 for result in results])
 
 
 def fetch(connection: Any, sql: str, params: Params) -> list[Any]:
@@ -51,7 +66,7 @@ def _word(value: int | None) -> bytes:
     return b"NULL" if value is None else b"%r" % value if type(value) is bool else b"%d" % value
 
 
-def _run(connection: Any, sql: str, params: Params) -> list[Any]:
+def _run(connection: Any, sql: str, params: Params, checked: int | None = None) -> list[Any]:
     connection.close_if_health_check_failed()
     if connection.connection is None:
         connection.ensure_connection()
@@ -72,7 +87,7 @@ def _run(connection: Any, sql: str, params: Params) -> list[Any]:
             statement = f"BEGIN{isolation}; ".encode() + statement
         libpq.send_query(statement)
         results = session.wait(psycopg.generators.execute(libpq))
-        for result in results:
+        for result in results[:checked]:
             if result.status not in (_COMMAND_OK, _TUPLES_OK):
                 raise psycopg.errors.error_from_result(result)
         return results

@@ -14,8 +14,10 @@ from streams_app.db.dialect import (
     PROCESSED,
     SKIP_APPLIED,
     WORKER_OWNED,
+    Ahead,
     DedupRow,
     Dialect,
+    Lazy,
     Shared,
     idle_limit,
     once_per_session,
@@ -31,6 +33,9 @@ _SQL_TYPES = {int: "bigint", bool: "boolean", str: "text"}
 _TYPES = [_SQL_TYPES[kind] for kind in get_type_hints(DedupRow).values()]
 _WIDTH = len(DEDUP_COLUMNS.split())
 _PREPARED = "streams_app_dedup"
+_DO_NOT_WAIT = "SET LOCAL synchronous_commit = off"
+_LOCK_WAIT_AHEAD = 0.002
+"""The last event's outcome waits for this, so a rival is left to the usual path."""
 
 
 class _Session(NamedTuple):
@@ -38,6 +43,7 @@ class _Session(NamedTuple):
     idle: float
     lock: float
     has_prepared_insert: bool
+    is_pooled: bool
     server_check: str
     """Behind a pooler: a condition that fails once the session has moved to another server."""
 
@@ -63,7 +69,7 @@ def _read_session(connection: Any) -> _Session:
     # The cast is how plain SQL can raise.
     same = f"CASE {PostgreSQL.server} WHEN {server:d} THEN '1' ELSE 'the server has changed' END"
     check = f"({same})::int = 1" if is_workers and is_pooled else ""
-    return _Session(float(idle), float(lock), prepares, check)
+    return _Session(float(idle), float(lock), prepares, is_pooled, check)
 
 
 def _milliseconds(seconds: float) -> int:
@@ -79,7 +85,9 @@ def _sqlstate(error: BaseException) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _dedup_insert(session: _Session, timeout: float, many: bool, as_script: bool) -> str:
+def _dedup_insert(
+    session: _Session, timeout: float, many: bool, as_script: bool, lock_wait: float = LOCK_WAIT
+) -> str:
     """It affects one row if all were new, and none otherwise.
 
     The limits go with the INSERT because a statement of their own costs a round trip. After the
@@ -93,7 +101,7 @@ def _dedup_insert(session: _Session, timeout: float, many: bool, as_script: bool
         check = session.server_check and f"SELECT WHERE NOT {session.server_check}; "
         return (
             f"{check}SET LOCAL {_IDLE} = {_milliseconds(idle)}; "
-            f"SET LOCAL {_LOCK} = {_milliseconds(LOCK_WAIT)}; "
+            f"SET LOCAL {_LOCK} = {_milliseconds(lock_wait)}; "
             f"{prepared if session.has_prepared_insert else insert}; "
             f"SET LOCAL {_LOCK} = {_milliseconds(session.lock)}"
         )
@@ -192,6 +200,27 @@ class PostgreSQL(Dialect):
             else rows[0] + shared
         )
         return (libpq.execute if direct else execute)(connection, sql, params) == 1
+
+    def commit_lazily(self, connection: Any, ahead: Ahead | None) -> Lazy:
+        session, direct = once_per_session(connection, _read_session), libpq.is_possible(connection)
+        if direct and ahead:
+            insert = _dedup_insert(session, ahead.timeout, False, True, _LOCK_WAIT_AHEAD)
+            script = f"{_DO_NOT_WAIT}; COMMIT AND CHAIN; {insert}"
+            added = libpq.run_script(connection, script, ahead.row + ahead.shared, must_succeed=2)
+            return Lazy.CHAINED if added == 1 else Lazy.NOT_CHAINED
+        # A pooler hides a crash between two transactions, so the next could overtake a lost one.
+        if session.is_pooled:
+            return Lazy.NO
+        execute_hot(connection, f"{_DO_NOT_WAIT}; COMMIT" if direct else _DO_NOT_WAIT)
+        return Lazy.COMMITTED if direct else Lazy.ASKED
+
+    def all_applied(self, rows: Sequence[DedupRow]) -> str:
+        # The server's start time is no proof: it stays the same when a backend crashes.
+        business = numbers(row.business_hash for row in rows)
+        scope = numbers(row.scope_hash for row in rows)
+        listed = f"unnest('{{{business}}}'::bigint[], '{{{scope}}}'::bigint[]) AS listed (b, s)"
+        each = f"SELECT FROM {PROCESSED} WHERE business_hash = b AND scope_hash = s OFFSET 0"
+        return f"(SELECT count(*) FROM {listed}, LATERAL ({each}) AS found) = {len(rows):d}"
 
     def table_of(self, values: Sequence[int]) -> str:
         return f"unnest('{{{numbers(values)}}}'::bigint[]) AS listed (n)"

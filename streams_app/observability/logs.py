@@ -7,6 +7,9 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 
 from streams_app.consumer import report
+from streams_app.core import chunks
+
+_ONE_WRITE = {"most_items": 100, "most_bytes": 3000}
 
 
 @lru_cache(maxsize=1)
@@ -18,10 +21,14 @@ class _Console(logging.StreamHandler):  # type: ignore[type-arg]
     def format(self, record: logging.LogRecord) -> str:
         return _line(record.created, record.levelname, super().format(record))
 
-    def print_info(self, text: str) -> None:
+    def print_info(self, lines: list[str]) -> None:
+        start = _line(time.time(), "INFO", "")
+        # A pipe keeps a write of up to 4,096 bytes apart from those of other processes.
+        parts = chunks.bounded([f"{start}{line}\n" for line in lines], len, **_ONE_WRITE)
         with suppress(OSError, ValueError):
-            self.stream.write(f"{_line(time.time(), 'INFO', text)}\n")
-            self.stream.flush()
+            for part in parts:
+                self.stream.write("".join(part))
+                self.stream.flush()
 
 
 def _line(moment: float, level: str, text: str) -> str:

@@ -151,7 +151,8 @@ def store(
         place = (_SCHEDULED, 0, message.time) if message.id in scheduled else (_UNSENT, 0, 0)
         about = (stream.name, message.tenant, now, stream.partitions)
         rows.append((*message.stored(), *about, *hashes, *place))
-    connection = connections[alias]
+    connection: Any = connections[alias]
+    connection.streams_has_published = True
     if len(rows) > 1:
         limits = {"most_items": ROWS_PER_STATEMENT, "most_bytes": BYTES_PER_STATEMENT}
         statements = list(chunks.bounded(rows, _payload_size, **limits))

@@ -109,6 +109,7 @@ class Watchdog:
             try_briefly(_record, consumer, call, failure)
         try_briefly(_release_claims, consumer, call, started)
         try_briefly(_release_entries, consumer, call, started)
+        try_briefly(consumer.intake.in_flight.send_signals)
 
 
 def _interrupt(thread: threading.Thread) -> None:
@@ -136,9 +137,10 @@ def _record(consumer: Consumer, call: Call, failure: Failure) -> None:
     source = consumer.claims if delivery.row else consumer.intake
     with (
         closing(ConnectionPool()) as pool,
-        suppress(*DATABASE_ERRORS),
+        suppress(GroupChanged, *DATABASE_ERRORS),
         pool.borrow(consumer.alias),
     ):
+        consumer.intake.in_flight.commit()  # The events before it may not be flushed yet.
         Completer(Caller(consumer.alias), consumer.name).complete(
             consumer.gate.review(outcome), source
         )

@@ -13,16 +13,19 @@ SHORT = {"events": 10_000, "fault_count": len(FAULTS)}
 SABOTAGED = {"events": 4000, "fault_count": 0}
 LOSSES = ["SIGSTOP a worker", "flush Redis", "make handlers fail", "flush Redis", "roll Redis back"]
 RESTORES = ["SIGSTOP a worker", "restore PostgreSQL", "promote a replica"]
+CRASHES = {**SABOTAGED, "only": ["crash in a backlog"] * 8}
 # Each run's options, and the violation that it must show.
 RUNS = {
     "single": ({"events": 30_000, "fault_count": 2 * len(FAULTS)}, None),
     "sentinel": ({**SHORT, "topology": "sentinel"}, None),
     "cluster": ({**SHORT, "topology": "cluster"}, None),
+    "crashes": (CRASHES, None),
     "outage": ({"events": 200, "keys": 50, "outage": 45}, None),
     "no-dedup": ({**SABOTAGED, "only": LOSSES, "sabotage": "dedup"}, "doubled"),
     "no-ordering": ({**SABOTAGED, "only": LOSSES, "sabotage": "ordering"}, "out of order"),
     "no-recovery": ({**SABOTAGED, "only": LOSSES, "sabotage": "recovery"}, "lost"),
     "no-rewind": ({**SABOTAGED, "only": RESTORES, "sabotage": "checkpoints"}, "lost"),
+    "no-flush": ({**CRASHES, "sabotage": "flush"}, "signalled twice"),
     "long": ({"events": 1_000_000, "fault_count": 1000, "more_quick": 4}, None),
 }
 

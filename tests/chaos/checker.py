@@ -35,6 +35,12 @@ def check(database, pending, audit):
     return dict(found)
 
 
+def signalled_twice(notes):
+    """Without a restore, that means that the first signal told of a commit that was then lost."""
+    lines = notes.read_text().splitlines()
+    return len(lines) - len(set(lines))
+
+
 def _disagreement(database, report, group, seen, lost, dead):
     """The audit counts outbox rows, and a fact may have several."""
     types = ["paid", "settled"] if group == "once" else ["posted"]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 import uuid
 from contextlib import suppress
 
@@ -140,6 +141,35 @@ def restart_postgres(system, rng):
     system.postgres.start()
 
 
+def crash_in_a_backlog(system, rng):
+    """While workers are at full speed, so that the last of their commits are not on the disk."""
+    workers = [process for name, process in system.processes.items() if name[0] == "worker"]
+    for process in workers:
+        os.killpg(process.pid, signal.SIGSTOP)
+    system.allow(enough := system.committed() + 600)
+    system.run_until(lambda: system.committed() >= enough, "a backlog")
+    before = system.last_effect()
+    # A process that is killed takes the others with it, but leaves the server's start time.
+    victim = system.postgres.ask(
+        "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'"
+    )
+    for process in workers:
+        os.killpg(process.pid, signal.SIGCONT)
+    done, deadline = before + rng.randint(600, 1000), time.monotonic() + 3
+    with system.postgres.connect("chaos") as database:
+        question = "SELECT max(id) FROM chaos_effect"
+        while (
+            time.monotonic() < deadline and (database.execute(question).fetchone()[0] or 0) < done
+        ):
+            time.sleep(0.02)
+    if rng.random() < 0.5:
+        restart_postgres(system, rng)
+    else:
+        os.kill(victim, signal.SIGKILL)
+        wait_for(lambda: victim not in children_of(system.postgres.process.pid), "the crash")
+        wait_for(system.postgres.answers, "the recovery", 120)
+
+
 def restore_postgres(system, rng):
     backup = system.postgres.back_up()
     system.run_busily_for(rng.uniform(1, 3))
@@ -228,6 +258,7 @@ FAULTS = {
     "fail Redis over": fail_over,
     "cut all connections": cut_connections,
     "restart PostgreSQL": restart_postgres,
+    "crash in a backlog": crash_in_a_backlog,
     "restore PostgreSQL": restore_postgres,
     "promote a replica": promote_replica,
     "fill Redis for good": fill_with_acknowledged,

@@ -96,8 +96,12 @@ def run(
     folder = Path(tempfile.mkdtemp(prefix="streams-chaos-"))
     servers = RedisCluster(replicas=True) if topology == "cluster" else TOPOLOGIES[topology]()
     options = {"seed": seed, "partitions": 4 if topology == "cluster" else 1, "sabotage": sabotage}
+    options["notes_signals"] = only_crashes = set(names) == {"crash in a backlog"}
     with (
-        PostgreSQL("wal_keep_size=512MB") as postgres,
+        # A lazy commit stays in memory until something else flushes it.
+        PostgreSQL(
+            "wal_keep_size=512MB", "wal_writer_delay=10s", "wal_writer_flush_after=1GB"
+        ) as postgres,
         servers,
         System(postgres, servers, folder, **options) as system,
     ):
@@ -115,6 +119,8 @@ def run(
             lambda: (system.committed(), system.last_effect()),
         )
         violations, recoveries, committed = _judge(system), _recoveries(system), system.committed()
+    if only_crashes:
+        violations["signalled twice"] = checker.signalled_twice(system.signals)
     if committed < events:
         system.surprises.append(f"only {committed:,} events were committed")
     result = Result(

@@ -3,7 +3,7 @@ import random
 
 from django.conf import settings
 
-from streams_app import Reject, Stream
+from streams_app import Reject, Stream, signals
 from tests.chaos import sabotage
 from tests.chaos.models import Effect
 
@@ -43,5 +43,12 @@ def pay(event):
     Effect.objects.create(group="once", key=0, seq=0, token=event.data["token"])
 
 
+def note_signal(group, event, **kwargs):
+    with open(settings.CHAOS_SIGNALS, "a") as notes:
+        notes.write(f"{group} {event.type} {event.business_id}\n")
+
+
+if settings.CHAOS_SIGNALS:
+    signals.event_processed.connect(note_signal)
 if settings.CHAOS_SABOTAGE:
     getattr(sabotage, settings.CHAOS_SABOTAGE)()

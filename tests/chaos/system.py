@@ -18,11 +18,14 @@ ROLES = {"worker": 2, "relay": 2, "producer": 2}
 
 
 class System:
-    def __init__(self, postgres, topology, folder, *, seed, partitions, sabotage):
+    def __init__(
+        self, postgres, topology, folder, *, seed, partitions, sabotage, notes_signals=False
+    ):
         self.postgres, self.topology, self.folder, self.seed = postgres, topology, folder, seed
         self.keys = ["ledger"] if partitions == 1 else [f"ledger:{n}" for n in range(partitions)]
         self.failing, self.outage = folder / "failing", folder / "outage"
         self.skewed, self.release = folder / "skewed", 0
+        self.signals = folder / "signals"
         settings = {
             "DATABASES": {"default": postgres.create("chaos")},
             "STREAMS": {
@@ -35,6 +38,7 @@ class System:
             "CHAOS_FAILING": str(self.failing),
             "CHAOS_OUTAGE": str(self.outage),
             "CHAOS_SKEWED": str(self.skewed),
+            "CHAOS_SIGNALS": str(self.signals) if notes_signals else "",
             "CHAOS_SABOTAGE": sabotage,
         }
         variables = {
@@ -127,15 +131,18 @@ class System:
         deadline = time.monotonic() + seconds
         self.run_busily_until(lambda: time.monotonic() > deadline, "time to pass")
 
-    def run_busily_until(self, condition, what):
-        """With some traffic, whatever share of the events has been reached."""
+    def run_until(self, condition, what, meanwhile=lambda: None):
         deadline = time.monotonic() + 120
         while not condition():
             if time.monotonic() > deadline:
                 self.surprises.append(f"waited in vain for {what}")
                 return
-            self.allow(self.committed() + 30)
+            meanwhile()
             self.run_for(0.1)
+
+    def run_busily_until(self, condition, what):
+        """With some traffic, whatever share of the events has been reached."""
+        self.run_until(condition, what, lambda: self.allow(self.committed() + 30))
 
     def rows(self, query):
         with self.postgres.connect("chaos") as database:

@@ -1,0 +1,126 @@
+"""Quick handlers share the wait for the disk, and a crash of the database still loses nothing."""
+
+import pytest
+from django.db import connection, transaction
+
+from streams_app import Stream, signals
+from streams_app.consumer import user_code
+from streams_app.models import DeadLetter, ProcessedEvent
+from tests.probe.models import Effect, Item
+from tests.world import on_postgres, publish_numbers
+
+pytestmark = on_postgres
+
+
+@pytest.fixture(autouse=True)
+def never_slow(monkeypatch):
+    """A busy machine must not decide which commits are lazy."""
+    monkeypatch.setattr(user_code, "QUICK", 60)
+
+
+@pytest.fixture
+def modes(world):
+    """The `synchronous_commit` that each effect's transaction had when it committed."""
+    with connection.cursor() as cursor:
+        cursor.execute(
+            """CREATE FUNCTION note_mode() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                UPDATE probe_effect SET type = current_setting('synchronous_commit')
+                WHERE id = NEW.id; RETURN NULL; END $$;
+            CREATE CONSTRAINT TRIGGER note_mode AFTER INSERT ON probe_effect
+            INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION note_mode()"""
+        )
+    yield lambda: world.effects(column="type")
+    connection.cursor().execute("DROP FUNCTION note_mode CASCADE")
+
+
+def effect(event):
+    Effect.objects.create(group="g", key=event.key, n=event.data["n"])
+
+
+def test_only_a_commit_that_nothing_acts_on_is_lazy(world, modes, monkeypatch):
+    stream = Stream("s")
+
+    @stream.handler("t", group="g")
+    def handle(event):
+        effect(event)
+        monkeypatch.setattr(user_code, "QUICK", 0 if event.data["n"] == 3 else 60)
+        if event.data["n"] == 1:
+            stream.publish("other", {})
+        if event.data["n"] == 2:
+            transaction.on_commit(list)
+
+    publish_numbers(stream, range(6))
+    world.burst()
+    assert modes() == ["off", "on", "on", "on", "off", "off"]
+
+
+def test_flush_each_waits_for_every_commit(world, modes):
+    (stream := Stream("s")).group("g", flush_each=True)
+    stream.handler("t", group="g")(effect)
+    publish_numbers(stream, range(6))
+    world.burst()
+    assert modes() == ["on"] * 6
+
+
+def test_chained_events_keep_their_own_transactions(world):
+    """Among them are a duplicate, a failure, and a foreign key that fails only at the commit."""
+    stream = Stream("s")
+
+    @stream.handler("t", group="g", max_attempts=1)
+    def handle(event):
+        effect(event)
+        if event.data["n"] % 10 == 7:
+            raise ValueError
+        if event.data["n"] % 10 == 9:
+            Item.objects.create(code=event.key, owner_id=404)
+
+    for n in range(60):
+        for _ in range(2 if n % 10 == 4 else 1):
+            stream.publish("t", {"n": n}, business_id=n)
+    world.burst()
+    good = [n for n in range(60) if n % 10 not in (7, 9)]
+    assert world.effects() == good
+    assert sorted(map(int, ProcessedEvent.objects.values_list("business_id", flat=True))) == good
+    causes = [row.cause.split()[0] for row in DeadLetter.objects.order_by("id")]
+    assert causes == ["ValueError", "IntegrityError"] * 6
+
+
+def test_stopping_leaves_no_dedup_row_that_was_written_ahead(world):
+    stream, workers = Stream("s"), []
+
+    @stream.handler("t", group="g")
+    def handle(event):
+        effect(event)
+        if event.data["n"] == 30 and workers:
+            workers.pop().worker.stopping.set()
+
+    workers.append(world.background())
+    publish_numbers(stream, range(60))
+    world.wait_for_effects(31)
+    world.stop_all()
+    assert ProcessedEvent.objects.count() == 31
+    world.burst()
+    world.assert_in_order(60)
+
+
+def test_nothing_is_acknowledged_or_signalled_that_the_database_has_undone(world):
+    """As after a backend's crash, which changes nothing else that a worker could see."""
+    stream, signalled, undone = Stream("s"), [], []
+
+    @stream.handler("t", group="g")
+    def handle(event):
+        effect(event)
+        earlier = event.data["n"] - 1
+        if earlier >= 20 and earlier not in signalled and not undone:
+            undone.append(earlier)
+            ProcessedEvent.objects.filter(business_id=earlier).delete()
+            Effect.objects.filter(n=earlier).delete()
+
+    def note(event, **kwargs):
+        signalled.append(event.data["n"])
+
+    signals.event_processed.connect(note)
+    stream.publish_many({"type": "t", "data": {"n": n}, "business_id": n} for n in range(60))
+    world.burst()
+    assert (len(undone), sorted(world.effects())) == (1, list(range(60)))
+    assert signalled.count(undone[0]) == 1
