@@ -43,5 +43,5 @@ chaos-long: .venv/ready
 	$(BIN)/python -m tests.chaos long
 
 bench: .venv/ready
-	@tools/ensure.sh redis postgres pgrep
+	@tools/ensure.sh redis postgres pgrep mariadb
 	$(BIN)/python -m benchmarks

@@ -1,23 +1,48 @@
-"""`make bench`. Name measures to choose them, as in `python -m benchmarks consuming --rounds 1`."""
+"""`make bench`. Name measures to choose them, as in `python -m benchmarks fast_disk --rounds 1`."""
 
 import argparse
+import time
 from collections import defaultdict
 from functools import cache
 
-from benchmarks import report
-from benchmarks.measures import MEASURES
+from benchmarks import consumers, fairness, pipeline, report
 from benchmarks.rig import ROOT, Rig, install_peers
 from tools.database_servers import PostgreSQL
 from tools.redis_servers import RedisServer
+
+MEASURES = {
+    measure.__name__: measure
+    for measure in (
+        consumers.fast_disk,
+        consumers.slow_commits,
+        consumers.network,
+        consumers.threads,
+        consumers.batches,
+        consumers.features,
+        fairness.fairness,
+        pipeline.publishing,
+        pipeline.tracking,
+        pipeline.relaying,
+        pipeline.scaling,
+        pipeline.latency,
+        pipeline.large_tables,
+        pipeline.idling,
+        pipeline.auditing,
+        pipeline.other_databases,
+        pipeline.admin_pages,
+    )
+}
+"""Each runs its contenders once, and yields (figure, value)."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if unknown := set(arguments.measures) - MEASURES.keys():
         parser.error(f"unknown measure {unknown.pop()!r}; choose from {', '.join(MEASURES)}")
+    started = time.monotonic()
     install_peers()
     rounds: report.Rounds = defaultdict(list)
     with PostgreSQL(durable=True) as postgres, RedisServer() as redis:
@@ -32,7 +57,9 @@ def main() -> None:
                 for figure, value in MEASURES[name](rigs):
                     rounds[figure].append(value)
                     print(f"round {round_number}: {figure} {report.number(value)}", flush=True)
-    print(f"\n{report.tables(rounds)}")
+    print(
+        f"\n{report.tables(rounds)}\n\nThis took {(time.monotonic() - started) / 60:.0f} minutes."
+    )
     if not arguments.measures:
         chart = ROOT / "build" / "performance.svg"
         chart.parent.mkdir(exist_ok=True)

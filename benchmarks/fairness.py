@@ -1,13 +1,11 @@
 """What one key, group or event costs the others."""
 
 import time
-from collections.abc import Callable, Iterator
 
-from benchmarks.rig import CONSUME, RELAY, Rig, cpu_seconds
+from benchmarks.rig import CONSUME, RELAY, Figures, Rig, Rigs, cpu_seconds
 from tools.processes import wait_for
 
-Figures = Iterator[tuple[str, float]]
-HOT = 20_000
+HOT = 10_000
 
 
 def _backlog(rig: Rig, count: int, keys: int) -> None:
@@ -53,15 +51,15 @@ def _longest_wait_beside(rig: Rig, trouble: str) -> float:
     with rig.running("ours", *CONSUME, handler=trouble):
         rig.wait_for_relay()
         rig.run("ours", "publish_trouble")
-        committed = rig.run("ours", "publish_steadily", 800)
-        rig.wait_for_effects(800)
+        committed = rig.run("ours", "publish_steadily", 500)
+        rig.wait_for_effects(500)
         dead = "SELECT count(*) FROM streams_app_failedevent WHERE state = 'dead'"
         wait_for(lambda: rig.one(dead) == 1, "the dead letter")
     handled = rig.database.execute("SELECT n, at FROM benchmarks_effect")
     return float(max(at - committed[n] for n, at in handled))
 
 
-def fairness(rigs: Callable[[str], Rig]) -> Figures:
+def fairness(rigs: Rigs) -> Figures:
     rig = rigs("fresh")
     yield "cold key", _cold_key_wait(rig)
     for processes in (1, 4):

@@ -14,7 +14,7 @@ class Effect(models.Model):
 class Seen(models.Model):
     """The dedup table of the bare loop and the peers."""
 
-    business_id = models.TextField(primary_key=True)
+    business_id = models.CharField(max_length=64, primary_key=True)
 
 
 class BareOutbox(models.Model):

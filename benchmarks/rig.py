@@ -5,12 +5,13 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from benchmarks.timing import middle_rate
 from tools.database_servers import PostgreSQL
 from tools.processes import children_of, wait_for
 from tools.redis_servers import RedisServer
@@ -19,11 +20,17 @@ ROOT = Path(__file__).resolve().parent.parent
 PEERS = ROOT / ".venv-peers"
 CONSUME = ("manage.py", "stream_consume")
 RELAY = ("manage.py", "stream_relay")
+_HISTORY_APPS = ["django.contrib.auth", "django.contrib.contenttypes"]
+_HISTORY_APPS += ["simple_history", "pgtrigger", "pghistory"]
 _APPS = {
     "ours": ["streams_app"],
     "celery_outbox": ["django_celery_outbox"],
     "jaiminho_peer": ["jaiminho"],
+    "tracking": ["streams_app", *_HISTORY_APPS, "benchmarks.audited"],
+    "portable": ["streams_app"],
 }
+Figures = Iterator[tuple[str, float]]
+Rigs = Callable[[str], "Rig"]
 ADMIN_APPS = [
     f"django.contrib.{name}" for name in ("admin", "auth", "contenttypes", "messages", "sessions")
 ]
@@ -51,19 +58,20 @@ class Rig:
 
     def __init__(self, postgres: PostgreSQL, redis: RedisServer, name: str) -> None:
         self.postgres = postgres
+        self.redis_server = redis
         self.redis = redis.client()
         self.name = name
         self.given = {"database": postgres.create(name), "redis": redis.url}
         self.database = postgres.connect(name)
         self.log = postgres.folder / "contenders.log"
-        for contender in _APPS:
+        for contender in _APPS if name == "fresh" else ["ours"]:
             admin = ADMIN_APPS if contender == "ours" else []
             self.run(contender, "manage.py", "migrate", "--run-syncdb", "--skip-checks", apps=admin)
 
     def _start(
-        self, contender: str, arguments: Any, stdout: Any, handler: str = "plain", apps: Any = ()
+        self, contender: str, arguments: Any, stdout: Any, apps: Any = (), **settings: Any
     ) -> "subprocess.Popen[bytes]":
-        given = {**self.given, "apps": [*_APPS.get(contender, ()), *apps], "handler": handler}
+        given = {**self.given, "apps": [*_APPS.get(contender, ()), *apps], **settings}
         variables = {"DJANGO_SETTINGS_MODULE": "benchmarks.settings", "BENCH": json.dumps(given)}
         python = sys.executable if contender in ("ours", "bare") else str(PEERS / "bin/python")
         if arguments[0] != "manage.py":
@@ -80,7 +88,7 @@ class Rig:
                 cwd=ROOT,
                 env=os.environ | variables,
                 stdout=stdout or log,
-                stderr=log,
+                stderr=stdout if settings.get("piped") else log,
             )
 
     def run(self, contender: str, *arguments: Any, **options: Any) -> Any:
@@ -93,7 +101,11 @@ class Rig:
 
     @contextmanager
     def running(self, contender: str, *arguments: Any, **options: Any) -> Iterator[int]:
-        process = self._start(contender, arguments, None, **options)
+        """With `piped`, another process reads its log, as a container's runtime does."""
+        reader = None
+        if options.get("piped"):
+            reader = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        process = self._start(contender, arguments, reader and reader.stdin, **options)
         try:
             yield process.pid
         except TimeoutError as error:
@@ -103,6 +115,8 @@ class Rig:
         finally:
             process.kill()
             process.wait()
+            if reader:
+                reader.communicate()
 
     def one(self, query: str) -> Any:
         row = self.database.execute(query).fetchone()
@@ -111,7 +125,7 @@ class Rig:
 
     def reset(self, keep: tuple[str, ...] = ()) -> None:
         query = "SELECT tablename FROM pg_tables WHERE schemaname = 'public' "
-        query += "AND tablename !~ '^(auth_|django_(admin|content|migr|sess))'"
+        query += "AND tablename !~ '^(auth_|django_(admin|content|migr|sess)|pgqueuer)'"
         tables = [name for (name,) in self.database.execute(query) if name not in keep]
         self.database.execute(f"TRUNCATE {', '.join(tables)} RESTART IDENTITY")
         self.redis.flushall()
@@ -135,12 +149,11 @@ class Rig:
         assert found == (count, count), f"{count} events had {found} (effects, distinct effects)"
 
     def effect_rate(self, count: int) -> float:
-        """Events a second, leaving out start-up and the first tenth."""
         self.wait_for_effects(count)
         times = [
             at for (at,) in self.database.execute("SELECT at FROM benchmarks_effect ORDER BY at")
         ]
-        return (count * 8 // 10) / (times[count * 9 // 10] - times[count // 10])
+        return middle_rate(times)
 
     def queue_length(self) -> int:
         return int(self.redis.xlen("bench") or self.redis.llen("celery"))

@@ -9,8 +9,11 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 DATABASES = {"default": {**_given["database"], "CONN_MAX_AGE": None}}
 INSTALLED_APPS = ["benchmarks", *_given["apps"]]
 REDIS_URL = _given["redis"]
-STREAMS = {"REDIS_URL": REDIS_URL}
-HANDLER = _given["handler"]
+HANDLER = _given.get("handler", "plain")
+STREAMS = {
+    "REDIS_URL": REDIS_URL,
+    "MIDDLEWARE": ["benchmarks.streams.Timing"] if HANDLER == "middleware" else [],
+}
 
 CELERY_OUTBOX_APP = "benchmarks.contenders.celery_outbox.app"
 JAIMINHO_CONFIG = {"PUBLISH_STRATEGY": "keep-order"}

@@ -1,6 +1,10 @@
+"""The handler that `settings.HANDLER` names."""
+
 import os
 import signal
 import time
+from dataclasses import dataclass
+from typing import Any
 
 from django.conf import settings
 
@@ -8,13 +12,39 @@ from benchmarks import work
 from benchmarks.models import Effect, TrackedAccount
 from streams_app import Event, Retry, Stream
 
-BATCH = 500
 stream = Stream("bench")
+MIXED_STREAMS = [stream, Stream("bench2"), Stream("bench3")] if settings.HANDLER == "mixed" else []
+MIXED_TYPES = ["happened", "changed", "moved", "ended"]
 Stream("accounts").track(TrackedAccount, fields=["balance", "status"])
+
+
+@dataclass
+class Happened:
+    id: str
+    n: int
+    key: int
+    note: str
+
+
+class Timing:
+    seconds = 0.0
+
+    def handle(self, run: Any, call_next: Any) -> None:
+        started = time.perf_counter()
+        call_next()
+        self.seconds += time.perf_counter() - started
 
 
 def handle(event: Event) -> None:
     work.insert(event.data)
+
+
+def handle_typed(event: Event[Happened]) -> None:
+    Effect.objects.create(n=event.data.n, key=event.data.key)
+
+
+async def handle_async(event: Event) -> None:
+    await Effect.objects.acreate(n=event.data["n"], key=event.data["key"])
 
 
 def handle_slowly(event: Event) -> None:
@@ -23,12 +53,18 @@ def handle_slowly(event: Event) -> None:
 
 
 def handle_batch(events: list[Event]) -> None:
-    Effect.objects.bulk_create(Effect(n=e.data["n"], key=e.data["key"]) for e in events)
+    work.insert_many(event.data for event in events)
 
 
 def handle_after_one_retry(event: Event) -> None:
     if event.data["n"] == 0 and event.attempt == 1:
         raise Retry(after=2)
+    work.insert(event.data)
+
+
+def fail_one_in_twenty(event: Event) -> None:
+    if event.data["n"] % 20 == 0 and event.attempt == 1:
+        raise ConnectionError("Try again.")
     work.insert(event.data)
 
 
@@ -40,10 +76,24 @@ def crash(event: Event) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-if settings.HANDLER == "batch":
-    stream.handler("happened", group="g", batch=BATCH)(handle_batch)
+_VARIANTS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "batch": (handle_batch, {"batch": work.BATCH}),
+    "slow": (handle_slowly, {}),
+    "retry": (handle_after_one_retry, {}),
+    "failing": (fail_one_in_twenty, {"backoff": [0]}),
+    "once_per": (handle, {"once_per": "id"}),
+    "async": (handle_async, {}),
+}
+
+if settings.HANDLER == "typed":
+    stream.handler(stream.event("happened")(Happened), group="g")(handle_typed)
+elif MIXED_STREAMS:
+    for one in MIXED_STREAMS:
+        for name in MIXED_TYPES:
+            one.handler(name, group="g")(handle)
 else:
-    special = {"slow": handle_slowly, "retry": handle_after_one_retry}
-    stream.handler("happened", group="g")(special.get(settings.HANDLER, handle))
+    function, options = _VARIANTS.get(settings.HANDLER, (handle, {}))
+    stream.group("g", flush_each=settings.HANDLER == "flush_each")
+    stream.handler("happened", group="g", **options)(function)
 if troubled := {"hang": hang, "crash": crash}.get(settings.HANDLER):
     Stream("trouble").handler("*", group="g", timeout=1, max_attempts=4, backoff=[0.5])(troubled)

@@ -1,6 +1,8 @@
 """Hand-written loops with no order, retries or recovery: the limit for this stack."""
 
 import json
+import statistics
+import time
 from contextlib import suppress
 
 import redis
@@ -61,11 +63,27 @@ def fill_queue(count: int) -> None:
         pipeline.execute()
 
 
-def consume() -> None:
+def consume(batches: bool = False) -> None:
     with suppress(redis.ResponseError):
         client.xgroup_create("bench", "g", "0", mkstream=True)
+    count = work.BATCH if batches else 200
     while True:
-        for _, entries in client.xreadgroup("g", "bare", {"bench": ">"}, count=200, block=1000):
-            for _, fields in entries:
-                work.apply_once(json.loads(fields[b"data"]))
+        for _, entries in client.xreadgroup("g", "bare", {"bench": ">"}, count=count, block=1000):
+            events = [json.loads(fields[b"data"]) for _, fields in entries]
+            if batches:
+                work.apply_batch_once(events)
+            else:
+                for data in events:
+                    work.apply_once(data)
             client.xack("bench", "g", *(entry_id for entry_id, _ in entries))
+
+
+def round_trip() -> float:
+    """Milliseconds to PostgreSQL and back."""
+    times = []
+    with connection.cursor() as cursor:
+        for _ in range(500):
+            started = time.perf_counter()
+            cursor.execute("SELECT 1")
+            times.append(time.perf_counter() - started)
+    return statistics.median(times) * 1000

@@ -16,17 +16,25 @@ def fill_queue(count: int) -> None:
     async def fill() -> None:
         client = await broker.connect()
         await client.xgroup_create("bench", "g", "0", mkstream=True)
-        for data in work.events(count):
-            await broker.publish(data, stream="bench")
+        async with client.pipeline(transaction=False) as pipeline:
+            for data in work.events(count):
+                await broker.publish(data, stream="bench", pipeline=pipeline)
+            await pipeline.execute()
         await broker.stop()
 
     asyncio.run(fill())
 
 
-def consume() -> None:
-    @broker.subscriber(stream=StreamSub("bench", group="g", consumer="c", max_records=200))
+def consume(batches: bool = False) -> None:
     async def handle(data: dict) -> None:  # type: ignore[type-arg]
         work.apply_once(data)
+
+    async def handle_batch(batch: list) -> None:  # type: ignore[type-arg]
+        work.apply_batch_once(batch)
+
+    count = work.BATCH if batches else 200
+    source = StreamSub("bench", group="g", consumer="c", max_records=count, batch=batches)
+    broker.subscriber(stream=source)(handle_batch if batches else handle)
 
     async def run() -> None:
         await broker.start()

@@ -1,15 +1,15 @@
-import resource
-import statistics
+import random
 import time
 from itertools import islice
 from typing import Any
 
-from django.db.models import F
+from django.db import transaction
+from django.test.utils import setup_test_environment
 
 from benchmarks import work
-from benchmarks.models import PlainAccount, TrackedAccount
-from benchmarks.streams import stream
-from streams_app import Stream
+from benchmarks.models import Effect
+from benchmarks.streams import MIXED_STREAMS, MIXED_TYPES, stream
+from streams_app import Stream, testing
 
 
 def _arguments(data: work.Data) -> dict[str, Any]:
@@ -36,29 +36,35 @@ def publish_trouble() -> None:
     Stream("trouble").publish("happened", {}, delay=2)
 
 
-def fill_outbox(count: int, keys: int = 10_000) -> None:
-    events = work.events(count, keys)
+def fill_outbox(count: int, keys: int = 10_000, size: int = work.EVENT_BYTES) -> None:
+    events = work.events(count, keys, size)
     while chunk := list(islice(events, 5000)):
         stream.publish_many(map(_arguments, chunk))
 
 
-def tracking(rows: int) -> dict[str, float]:
-    costs = {}
-    for name, model in (("plain", PlainAccount), ("tracked", TrackedAccount)):
-        for _ in range(rows // 1000):
-            model.objects.bulk_create(model() for _ in range(1000))
-        account, times = model.objects.earliest("id"), []
-        for _ in range(500):
-            account.balance += 1
+def fill_mixed(count: int) -> None:
+    """Three streams and four types, interleaved, with data of 100 bytes to 3 kB."""
+    rng = random.Random(1)
+    with transaction.atomic():
+        for data in work.events(count):
+            data["note"] = "x" * rng.choice([20, 20, 200, 200, 3000])
+            rng.choice(MIXED_STREAMS).publish(
+                **_arguments(data) | {"type": rng.choice(MIXED_TYPES)}
+            )
+
+
+def drain(count: int) -> float:
+    """Seconds for `testing.drain`, in a test's transaction."""
+    setup_test_environment()
+    with transaction.atomic():
+        for number in (1, count):  # The first also imports what it needs.
+            fill_outbox(number)
             started = time.perf_counter()
-            account.save()
-            times.append(time.perf_counter() - started)
-        costs[f"{name} save"] = statistics.median(times) * 1000
-        memory, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-        model.objects.update(balance=F("balance") + 1)
-        costs[f"{name} update"] = time.perf_counter() - started
-    costs["update memory"] = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1024
-    return costs
+            testing.drain()
+        seconds = time.perf_counter() - started
+        assert Effect.objects.count() == count + 1
+        transaction.set_rollback(True)
+    return seconds
 
 
 def admin_pages(paths: list[str]) -> dict[str, float]:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from streams_app.core.chunks import MIB
@@ -143,6 +144,16 @@ class Dialect(ABC):
     def has_aborted(self, connection: Any) -> bool:
         """Whether the server has given up the transaction, unknown to Django."""
         return False
+
+    def insert_many(
+        self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]
+    ) -> None:
+        """One statement, which gives them their IDs in this order."""
+        insert_rows(connection, self._insert_template(table, columns), rows)
+
+    @cache  # noqa: B019
+    def _insert_template(self, table: str, columns: str) -> str:
+        return f"INSERT INTO {table} ({self.columns(columns)}) VALUES {{}}"
 
     def insert_dedup(
         self, connection: Any, rows: Sequence[DedupRow], shared: Shared, timeout: float

@@ -12,7 +12,7 @@ from django.db.models.expressions import RawSQL
 from streams_app.core.message import Stored
 from streams_app.db.dialect import Dialect
 from streams_app.db.dialects import dialect_of
-from streams_app.db.statements import execute_hot, fetch, fetch_hot, insert_rows, numbers
+from streams_app.db.statements import execute_hot, fetch, fetch_hot, numbers
 from streams_app.db.transactions import take_write_lock
 from streams_app.models import Lease, OutboxEvent
 
@@ -20,19 +20,15 @@ OUTBOX = OutboxEvent._meta.db_table
 LEASE = Lease._meta.db_table
 State = OutboxEvent.State
 LARGE_PAYLOAD = 4096
+_INSERTED = (
+    f"{' '.join(Stored._fields)} stream tenant created_at partitions "
+    "key_hash business_hash correlation_hash state partition position"
+)
 _SENT_THROUGH = f"COALESCE((SELECT sent_through FROM {LEASE} WHERE name = 'relay'), 0)"
 
 
-@cache
-def _outbox_insert(dialect: Dialect) -> str:
-    about, place = "stream tenant created_at partitions", "state partition position"
-    rest = f"{about} key_hash business_hash correlation_hash {place}"
-    columns = dialect.columns(" ".join([*Stored._fields, rest]))
-    return f"INSERT INTO {OUTBOX} ({columns}) VALUES {{}}"
-
-
 def insert_outbox(connection: Connection, rows: Sequence[Sequence[Any]]) -> None:
-    insert_rows(connection, _outbox_insert(dialect_of(connection)), rows)
+    dialect_of(connection).insert_many(connection, OUTBOX, _INSERTED, rows)
 
 
 def _holds_lease(connection: Connection, *, lock: bool) -> str:

@@ -33,6 +33,7 @@ _SQL_TYPES = {int: "bigint", bool: "boolean", str: "text"}
 _TYPES = [_SQL_TYPES[kind] for kind in get_type_hints(DedupRow).values()]
 _WIDTH = len(DEDUP_COLUMNS.split())
 _PREPARED = "streams_app_dedup"
+_WORTH_ARRAYS = 8
 _DO_NOT_WAIT = "SET LOCAL synchronous_commit = off"
 _LOCK_WAIT_AHEAD = 0.002
 """The last event's outcome waits for this, so a rival is left to the usual path."""
@@ -120,8 +121,9 @@ def _dedup_insert(
 
 
 def _array(values: Sequence[Any]) -> str:
+    """All are text, or none is."""
     if not isinstance(values[0], str):
-        return f"{{{str(list(values))[1:-1]}}}"
+        return f"{{{str(list(values))[1:-1].replace('None', 'NULL')}}}"
     # No stored text holds a NUL, so it can stand in for the separator while the rest is escaped.
     escaped = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"')
     return '{"' + escaped.replace("\0", '","') + '"}'
@@ -187,6 +189,23 @@ class PostgreSQL(Dialect):
         session = connection.connection
         status = session.pgconn if hasattr(session, "pgconn") else session.info  # Or psycopg2.
         return bool(status.transaction_status == _IN_ERROR)
+
+    def insert_many(
+        self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]
+    ) -> None:
+        if len(rows) < _WORTH_ARRAYS:
+            super().insert_many(connection, table, columns, rows)
+            return
+        # An array for each column that varies is far quicker to quote and to parse than VALUES.
+        selected, params = [], []
+        for values in zip(*rows, strict=True):
+            if is_constant := values.count(values[0]) == len(values):
+                selected.append("%s")
+            else:
+                selected.append(f"unnest(%s::{'text' if type(values[0]) is str else 'bigint'}[])")
+            params.append(values[0] if is_constant else _array(values))
+        sql = f"INSERT INTO {table} ({self.columns(columns)}) SELECT {', '.join(selected)}"
+        execute_hot(connection, sql, params)
 
     def insert_dedup(
         self, connection: Any, rows: Sequence[DedupRow], shared: Shared, timeout: float

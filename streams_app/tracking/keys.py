@@ -61,6 +61,8 @@ class Key:
 
     def text(self, pk: Any, selected: Any, connection: Connection) -> str:
         """The primary key stands in for an empty value, and for one that is encrypted."""
+        if type(selected) is int and not self._converted:
+            return str(selected)
         is_empty = selected is None or not str(selected).strip()
         if is_empty or (self._converted and not self._converted.is_stable(selected, connection)):
             return key_text(pk)

@@ -1,11 +1,23 @@
 """Read and lock the rows of a user's table."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
+from uuid import UUID
 
-from django.db import connections
+from django.db import connections, models
 from django.db.models import Model, QuerySet
+from django.db.models.expressions import RawSQL
 
 from streams_app.db import orm_caches
+from streams_app.db.statements import fetch_hot, marks, numbers
+from streams_app.tracking.values import source_of
+
+_VALUES = "/* values */"
+_PLAIN_KEYS = {
+    *(models.AutoField, models.BigAutoField, models.SmallAutoField),
+    *(models.IntegerField, models.BigIntegerField, models.PositiveIntegerField),
+    *(models.CharField, models.SlugField, models.TextField, models.UUIDField),
+}
 
 
 def all_rows(model: type[Model], alias: str) -> QuerySet[Any]:
@@ -28,3 +40,54 @@ def lock_matching(rows: QuerySet[Any], where: str, params: Any) -> list[Any]:
     """Like a write with this WHERE, it checks a row again after waiting for its lock."""
     matching = in_key_order(rows.extra(where=[where], params=params))
     return list(locked(matching).values_list("pk", flat=True))
+
+
+class Selection:
+    """A query for the rows that have some values in one column, compiled once.
+
+    Building it anew takes Django longer than running it takes the database.
+    """
+
+    def __init__(self, rows: QuerySet[Any], lookup: str) -> None:
+        self._rows, self._lookup = rows, f"{lookup}__in"
+        meta = rows.model._meta
+        field = source_of(meta.pk if lookup == "pk" else meta.get_field(lookup))
+        self._key = field if type(field) in _PLAIN_KEYS else None
+        self._sql = ""
+
+    def _compile(self) -> None:
+        rows = self._rows.filter(**{self._lookup: RawSQL(_VALUES, ())})
+        compiler = rows.query.get_compiler(rows.db)
+        sql, params = compiler.as_sql()
+        self._columns = [column for column, *_ in compiler.select]
+        self._sql, self._key = sql, None if params else self._key
+
+    def read(self, values: Sequence[Any]) -> Iterable[Sequence[Any]]:
+        connection: Any = connections[self._rows.db]
+        if self._key and not self._sql:
+            self._compile()
+        params = self._key and [self._key.get_db_prep_value(v, connection) for v in values]
+        if not params or not all(map(_is_plain, params)):
+            return self._rows.filter(**{self._lookup: values})
+        if type(params[0]) is int:
+            found = fetch_hot(connection, self._sql.replace(_VALUES, numbers(params)))
+        else:
+            texts = list(map(str, params))
+            found = fetch_hot(connection, self._sql.replace(_VALUES, marks(len(texts))), texts)
+        compiler, converters = self._converters(connection)
+        return compiler.apply_converters(found, converters) if converters else found
+
+    def _converters(self, connection: Any) -> tuple[Any, Any]:
+        """They belong to a connection, and each thread has its own."""
+        known = vars(connection).setdefault("streams_converters", {})
+        if self not in known:
+            compiler = self._rows.query.get_compiler(connection=connection)
+            known[self] = (compiler, compiler.get_converters(self._columns))
+        return known[self]
+
+
+def _is_plain(value: Any) -> bool:
+    """Django has its own answer to a number that is out of range, and to a NUL."""
+    if type(value) is int:
+        return abs(value) < 2**63
+    return isinstance(value, UUID) or (type(value) is str and value.isprintable())

@@ -16,7 +16,7 @@ from streams_app.core.text import suggest
 from streams_app.errors import InvalidEvent
 from streams_app.tracking.fitting import row_message
 from streams_app.tracking.keys import Key, stored_field
-from streams_app.tracking.rows import all_rows, in_key_order, locked
+from streams_app.tracking.rows import Selection, all_rows, in_key_order, locked
 from streams_app.tracking.values import Converted, differs, is_converted, plain
 
 Condition = Mapping[str, Any] | Callable[[dict[str, Any]], object]
@@ -127,19 +127,27 @@ class Tracker:
             columns.index(key),
         )
 
+    @cached_property
+    def _queries(self) -> dict[tuple[str, str, bool], Selection]:
+        return {}
+
     def read(self, alias: str, lookup: str, values: Sequence[Any], *, lock: bool) -> dict[Any, Row]:
         """The rows as the database holds them, by primary key."""
         columns, places, key_place = self._selection
-        query, connection = in_key_order(all_rows(self.model, alias)), connections[alias]
-        query = locked(query) if lock else query
+        if (query := self._queries.get((alias, lookup, lock))) is None:
+            ordered = in_key_order(all_rows(self.model, alias)).values_list(*columns)
+            query = Selection(locked(ordered) if lock else ordered, lookup)
+            self._queries[alias, lookup, lock] = query
+        connection, converted, key_of = connections[alias], self.converted, self.key.text
         rows: dict[Any, Row] = {}
         for chunk in in_chunks(values):
             found = {}
-            for row in query.filter(**{f"{lookup}__in": chunk}).values_list(*columns):
-                own = {name: row[place] for name, place in places.items()}
-                raw = {name: own[name] for name in self.converted}
-                own.update({n: self.converted[n].python(v, connection) for n, v in raw.items()})
-                found[row[0]] = Row(self.key.text(row[0], row[key_place], connection), own, raw)
+            for row in query.read(chunk):
+                own, raw = {name: row[place] for name, place in places.items()}, {}
+                for name, conversion in converted.items():
+                    raw[name] = own[name]
+                    own[name] = conversion.python(raw[name], connection)
+                found[row[0]] = Row(key_of(row[0], row[key_place], connection), own, raw)
             for name, field in self.many_to_many.items() if found else ():
                 self._read_members(alias, name, field, found)
             rows.update(found)

@@ -1,33 +1,33 @@
-"""Each measure runs every contender once, and yields (figure, value)."""
+"""The rest of an event's way: publishing, tracking, the relay, and large tables."""
 
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
-from pathlib import Path
-from typing import Any
 
 from benchmarks import history
-from benchmarks.fairness import Figures, fairness
-from benchmarks.rig import ADMIN_APPS, CONSUME, RELAY, Rig, cpu_seconds
-from tools.processes import children_of, wait_for
+from benchmarks.consumers import BACKLOG, peak_megabytes
+from benchmarks.rig import ADMIN_APPS, CONSUME, RELAY, Figures, Rig, Rigs, cpu_seconds
+from benchmarks.timing import seconds
+from tools.database_servers import MariaDB, SQLite
+from tools.processes import wait_for
 
-Rigs = Callable[[str], Rig]
-BACKLOG = 6000
 RELAYED = 60_000
 
 
 def publishing(rigs: Rigs) -> Figures:
     rig, count = rigs("fresh"), 2500
     rig.reset()
-    yield "publish bare", rig.run("bare", "publish", count) * 1000
+    before = rig.run("bare", "publish", count)
     for contender in ("ours", "celery_outbox", "jaiminho_peer"):
         rig.reset()
         with rig.running(contender, *(RELAY if contender == "ours" else ["relay"])):
             rig.wait_for_relay() if contender == "ours" else time.sleep(2)
             yield f"publish {contender}", rig.run(contender, "publish", count) * 1000
             wait_for(lambda: rig.queue_length() == count, "every event", 120)
+        if contender == "ours":
+            yield "publish bare", (before + rig.run("bare", "publish", count)) / 2 * 1000
 
 
 def _relay_rate(rig: Rig, contender: str, count: int) -> float:
@@ -46,49 +46,6 @@ def relaying(rigs: Rigs) -> Figures:
     for contender, count in (("bare", RELAYED), ("ours", RELAYED), ("celery_outbox", 4000)):
         rig.reset()
         yield f"relay {contender}", _relay_rate(rig, contender, count)
-
-
-def _peak_megabytes(pid: int) -> float:
-    """Of the largest process. A supervisor shares nearly all of its own with its child."""
-    statuses = (Path(f"/proc/{one}/status").read_text() for one in [pid, *children_of(pid)])
-    return max(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
-
-
-def _consume(
-    rig: Rig, contender: str, count: int, threads: int = 1, **options: Any
-) -> tuple[float, float]:
-    """The rate on a backlog that is already in Redis, and the worker's peak memory."""
-    if contender == "ours":
-        rig.run("ours", "fill_outbox", count)
-        rig.run("ours", *RELAY, "--burst")
-        command: Any = (*CONSUME, "--threads", threads)
-    else:
-        rig.run(contender, "fill_queue", count)
-        command = ("consume", threads) if threads > 1 else ("consume",)
-    rig.settle()
-    with rig.running(contender, *command, **options) as pid:
-        return rig.effect_rate(count), _peak_megabytes(pid)
-
-
-def consuming(rigs: Rigs) -> Figures:
-    rig = rigs("fresh")
-    for contender in ("bare", "ours", "dramatiq_peer", "celery_peer", "faststream_peer"):
-        rig.reset()
-        rate, memory = _consume(rig, contender, BACKLOG if contender in ("bare", "ours") else 3000)
-        yield f"consume {contender}", rate
-        if contender == "ours":
-            yield "memory ours", memory
-    rig.reset()
-    yield "consume batch", _consume(rig, "ours", 50_000, handler="batch")[0]
-
-
-def slow_commits(rigs: Rigs) -> Figures:
-    rig = rigs("slow")
-    for setting in ("commit_delay = 1000", "commit_siblings = 0"):
-        rig.database.execute(f"ALTER DATABASE slow SET {setting}")
-    for contender in ("ours", "dramatiq_peer"):
-        rig.reset()
-        yield f"slow commits {contender}", _consume(rig, contender, 4000, threads=8)[0]
 
 
 def scaling(rigs: Rigs) -> Figures:
@@ -132,20 +89,23 @@ def _with_history(rig: Rig, fill: Callable[[Rig], None]) -> Rig:
 
 
 def large_tables(rigs: Rigs) -> Figures:
-    aged = _with_history(rigs("aged"), history.add_old_rows)
-    history.reset_keeping_history(aged)
-    yield "relay aged", _relay_rate(aged, "ours", BACKLOG * 10)
-    aged.settle()
-    with aged.running("ours", *CONSUME) as pid:
-        yield "consume aged", aged.effect_rate(BACKLOG * 10)
-        yield "memory aged", _peak_megabytes(pid)
+    fresh, aged = rigs("fresh"), _with_history(rigs("aged"), history.add_old_rows)
+    for name, rig in (("empty", fresh), ("aged", aged)):
+        history.reset_keeping_history(rig) if rig is aged else rig.reset()
+        count = BACKLOG * (4 if rig is aged else 1)
+        rate = _relay_rate(rig, "ours", count)
+        rig.settle()
+        with rig.running("ours", *CONSUME) as pid:
+            yield f"consume {name}", rig.effect_rate(count)
+            yield f"memory {name}", peak_megabytes(pid)
+    yield "relay aged", rate
     future = _with_history(rigs("future"), history.add_future_rows)
     history.reset_keeping_history(future)
     yield "relay future", _relay_rate(future, "ours", RELAYED)
 
 
 def idling(rigs: Rigs) -> Figures:
-    rig, seconds = rigs("idle"), 20
+    rig, span = rigs("idle"), 15
     rig.database.execute("ALTER DATABASE idle SET log_statement = 'all'")
     rig.reset()
 
@@ -159,19 +119,39 @@ def idling(rigs: Rigs) -> Figures:
         rig.wait_for_effects(10)
         time.sleep(6)
         before = totals(pid)
-        time.sleep(seconds)
+        time.sleep(span)
         after = totals(pid)
     for name, first, last in zip(("cpu", "queries", "commands"), before, after, strict=True):
-        yield f"idle {name}", (last - first) / seconds
+        yield f"idle {name}", (last - first) / span
 
 
 def tracking(rigs: Rigs) -> Figures:
-    rig = rigs("fresh")
+    rig, count = rigs("fresh"), 400
     rig.reset()
     with rig.running("ours", *RELAY):
         rig.wait_for_relay()
-        yield from rig.run("ours", "tracking", 100_000).items()
-        wait_for(lambda: rig.redis.xlen("accounts") == 100_500, "every change", 120)
+        yield from rig.run("tracking", "single_rows", count).items()
+        wait_for(lambda: rig.redis.xlen("accounts") == count * 3, "every change", 120)
+    rig.reset()
+    yield from rig.run("tracking", "many_rows", 50_000).items()
+    assert rig.one("SELECT count(*) FROM streams_app_outboxevent") == 200_000
+
+
+def auditing(rigs: Rigs) -> Figures:
+    rig, count = rigs("fresh"), 40_000
+    rig.reset()
+    rig.run("ours", "fill_outbox", count)
+    rig.run("ours", *CONSUME, "--burst", handler="batch")
+    yield "audit", count / seconds(lambda: rig.run("ours", "manage.py", "stream_audit"))
+
+
+def other_databases(rigs: Rigs) -> Figures:
+    rig = rigs("fresh")
+    for name, kind in (("SQLite", SQLite), ("MariaDB", MariaDB)):
+        rig.reset()
+        with kind() as server:
+            found = rig.run("portable", "costs", 1000, database=server.create("bench"))
+        yield from ((f"{name} {figure}", value) for figure, value in found.items())
 
 
 def admin_pages(rigs: Rigs) -> Figures:
@@ -184,26 +164,8 @@ def admin_pages(rigs: Rigs) -> Figures:
         rig.redis.xreadgroup("g", "gone", {"bench": ">"}, count=10_000)
     pages = ["overview/", "deadletter/", "deadletter/causes/", "deadletter/?q=7", "failedevent/"]
     pages += ["pendingentry/", "pendingentry/?idle=9999", "outboxevent/", "outboxevent/?q=7"]
-    pages += ["outboxevent/?state__exact=2", "scheduledevent/", "processedevent/", "timeline/?q=7"]
-    seconds = rig.run("ours", "admin_pages", pages, apps=ADMIN_APPS)
-    print("   ", {page: round(value, 2) for page, value in seconds.items()})
-    yield "admin median", statistics.median(seconds.values())
-    yield "admin slowest", max(seconds.values())
-
-
-MEASURES = {
-    measure.__name__: measure
-    for measure in (
-        publishing,
-        relaying,
-        consuming,
-        slow_commits,
-        scaling,
-        fairness,
-        latency,
-        large_tables,
-        idling,
-        tracking,
-        admin_pages,
-    )
-}
+    pages += ["outboxevent/?state=unsent", "scheduledevent/", "processedevent/", "timeline/?q=7"]
+    times = rig.run("ours", "admin_pages", pages, apps=ADMIN_APPS)
+    print("   ", {page: round(value, 2) for page, value in times.items()})
+    yield "admin median", statistics.median(times.values())
+    yield "admin slowest", max(times.values())
