@@ -143,7 +143,7 @@ class Rig:
             time.sleep(0.2)
             return self.one("SELECT last_value FROM benchmarks_effect_id_seq") >= count
 
-        wait_for(arrived, "the effects", 300)
+        wait_for(arrived, "the effects", 90)
         wait_for(lambda: self.one("SELECT count(*) FROM benchmarks_effect") >= count, "commits")
         found = self.one("SELECT count(*), count(DISTINCT n) FROM benchmarks_effect")
         assert found == (count, count), f"{count} events had {found} (effects, distinct effects)"

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from typing import Any
 
 from django.db import connection, transaction
@@ -53,11 +54,12 @@ def apply_batch_once(batch: list[Data]) -> None:
 def applying(threads: int) -> Callable[[Data], Awaitable[None]]:
     """For an async peer. With one thread, calling the ORM on the event loop is its fastest way."""
     os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "1"
-    pool = ThreadPoolExecutor(threads)
+    # Django would open a connection for each task, were they not all run in one context.
+    pool, shared = ThreadPoolExecutor(threads), Context()
 
     async def apply(data: Data) -> None:
         if threads == 1:
-            apply_once(data)
+            shared.run(apply_once, data)
         else:
             await asyncio.wrap_future(pool.submit(apply_once, data))
 

@@ -25,7 +25,7 @@ CARDS = {"cards": [{"last": 1, "token": "first-secret"}, {"last": 2, "token": "s
 def editor_of(data):
     text = data if isinstance(data, str) else json.dumps(data)
     fields = [b"specversion", b"1.0", b"id", b"1", b"source", b"x", b"type", b"t"]
-    return Editor("s", Entry(-1, "1-0", [*fields, b"data", text.encode()]))
+    return Editor("s", Entry(-1, "1-0", [*fields, b"data", text.encode()]), frozenset())
 
 
 def after_edit(data, change):
@@ -83,6 +83,22 @@ def test_a_comma_beside_a_hidden_value_can_be_deleted(broken):
 def test_no_edit_reveals_moves_or_loses_a_secret(old, new, refusal):
     with pytest.raises(Refused, match=refusal):
         after_edit(CARDS | {"url": "http://h/?token=secret"}, lambda text: text.replace(old, new))
+
+
+def test_text_can_be_added_after_a_secret_in_a_string():
+    data = {"dsn": "host=h password=a-secret", "note": "********(1)"}
+    edited = after_edit(data, lambda text: text.replace("(2)", "(2) port=5432"))
+    assert edited == data | {"dsn": "host=h password=a-secret port=5432"}
+
+
+def test_a_copy_of_a_replaced_secret_stays_hidden(world, boss):
+    data = {"fails": 1, "password": "first-secret", "body": "Your login is first-secret"}
+    world.declare(max_attempts=1).publish("t", data)
+    world.burst()
+    path, shown = editor(boss)
+    boss.post(path, {"payload": shown.replace("********(1)", "another")})
+    world.burst()
+    assert "Your login is ********(2)" in editor(boss)[1]
 
 
 def test_stars_in_the_payload_itself_are_no_hidden_value():

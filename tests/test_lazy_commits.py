@@ -38,20 +38,25 @@ def effect(event):
 
 
 def test_only_a_commit_that_nothing_acts_on_is_lazy(world, modes, monkeypatch):
-    stream = Stream("s")
+    stream, signalled = Stream("s"), []
 
     @stream.handler("t", group="g")
     def handle(event):
         effect(event)
         monkeypatch.setattr(user_code, "QUICK", 0 if event.data["n"] == 3 else 60)
         if event.data["n"] == 1:
-            stream.publish("other", {})
+            stream.publish("other", {}, using="other")
         if event.data["n"] == 2:
             transaction.on_commit(list)
 
+    def note(event, **kwargs):
+        signalled.append(event.data["n"])
+
+    signals.event_processed.connect(note)
     publish_numbers(stream, range(6))
     world.burst()
     assert modes() == ["off", "on", "on", "on", "off", "off"]
+    assert signalled == list(range(6))
 
 
 def test_flush_each_waits_for_every_commit(world, modes):
@@ -124,3 +129,18 @@ def test_nothing_is_acknowledged_or_signalled_that_the_database_has_undone(world
     world.burst()
     assert (len(undone), sorted(world.effects())) == (1, list(range(60)))
     assert signalled.count(undone[0]) == 1
+
+
+def test_an_orm_cache_sees_the_end_of_every_transaction(world, monkeypatch):
+    """Django-cachalot and django-cacheops invalidate when the outermost block commits."""
+    stream, exit_block, counts = Stream("s"), transaction.Atomic.__exit__, []
+    stream.handler("t", group="g")(effect)
+    publish_numbers(stream, range(30))
+
+    def note_commit(block, *error):
+        exit_block(block, *error)
+        counts.append(Effect.objects.count())
+
+    monkeypatch.setattr(transaction.Atomic, "__exit__", note_commit)
+    world.burst()
+    assert set(counts) >= set(range(1, 31))

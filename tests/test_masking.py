@@ -1,3 +1,4 @@
+import hashlib
 import html
 import json
 import threading
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streams_app import Stream
-from streams_app.core.masking import mask
+from streams_app.core.masking import mask, secrets_in
 from streams_app.models import DeadLetter, HandlerState, OutboxEvent
 from tests.pages import ask, choice, page, staff
 
@@ -39,6 +40,26 @@ class TokenExpired(Exception):
         ("Key (token)=(ab) already exists", "Key (token)=(********) already exists"),
         ("<password>a, b</password>", "<password>********</password>"),
         ("redis://u:p@ss@h/0 https://abc@h", "redis://u:********@h/0 https://********@h"),
+        (
+            "https://sk_live_a:@h https://ghp_a:x-oauth-basic@h",
+            "https://********@h https://********@h",
+        ),
+        (f"https://aws:{'a' * 900}@h", "https://aws:********@h"),
+        ('token: " + a)\nE: password="ab"', 'token: "********"********"'),
+        ('token: sent {"tokens": ["a", "b"]}', 'token: ********", "********"]}'),
+        ("Key (token, user_id)=(ab, 1)", "Key (token, user_id)=(********, ********)"),
+        ('<a:Password Type="t">ab</a:Password>', '<a:Password Type="t">********</a:Password>'),
+        (
+            '<a token="ab"><secret><![CDATA[c]]></secret>',
+            '<a token="********"><secret>********</secret>',
+        ),
+        ("tokens[]=a&password[first]=b", "tokens[]=********&password[first]=********"),
+        ('{"password.new": "ab"', '{"password.new": "********"'),
+        ("Password=a,b&c;", "Password=********"),
+        (
+            "-----BEGIN PRIVATE KEY-----\na\nb\n-----END",
+            "-----BEGIN PRIVATE KEY-----********-----END",
+        ),
         ("token=abcd, and abcd is unknown", "token=********, and ******** is unknown"),
     ],
 )
@@ -52,6 +73,7 @@ def test_a_named_secret_is_hidden_and_the_rest_stays(text, masked):
         "jwt.InvalidTokenError: the signature is wrong",
         "TokenExpired: an hour ago",
         "KeyError: 'token'",
+        "no match for reset/<token>/ among these",
         "if token == other: http://h:80/a@b",
     ],
 )
@@ -71,7 +93,17 @@ def test_a_known_secret_is_hidden_however_it_is_escaped(middle, escapes):
     secret = text = f"Zq9{''.join(middle)}Zq9"
     for escape in escapes:
         text = escape(text)
-    assert "Zq9" not in mask(f"no such thing: /a/{text}/b", {"user": {"api_key": secret}})
+    assert "Zq9" not in mask(
+        f"no such thing: /a/{text}/b", secrets_in({"user": {"api_key": secret}})
+    )
+
+
+def test_a_known_secret_is_hidden_when_an_error_cuts_it_short():
+    secret = hashlib.sha512().hexdigest()
+    known = secrets_in({"authorization": f"Token {secret}"})
+    assert mask(f"row ({secret[:64]}...), '{secret[:24]}...{secret[-24:]}'", known) == (
+        "row (********...), '********...********'"
+    )
 
 
 def test_data_hides_a_secret_that_another_field_repeats():

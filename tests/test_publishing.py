@@ -9,6 +9,7 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.db import transaction
 from django.utils import timezone
+from django.utils.safestring import mark_safe
 
 from streams_app import InvalidEvent, Stream
 from streams_app.broker import Broker
@@ -254,3 +255,16 @@ def test_a_cancel_that_commits_after_the_due_time_still_holds(world):
     finish.set()
     thread.join()
     assert (results, len(world.entries()), world.effects()) == ([True], 1, [1])
+
+
+@pytest.mark.django_db
+def test_many_events_are_stored_as_one_would_be():
+    keys = ["007", "NULL", "None", 'a,"b"\\', "{c}", " d ", "é%s", "1e3", "'"]
+    events = [{"type": "t", "data": key, "key": mark_safe(key), "business_id": key} for key in keys]
+    events[3]["headers"] = {"request_id": "r"}
+    (stream := Stream("s")).publish_many(events)
+    for event in events:
+        stream.publish(**event)
+    columns = ("key", "business_id", "data", "attributes", "key_hash", "correlation_hash")
+    rows = list(OutboxEvent.objects.order_by("id").values_list(*columns))
+    assert rows[: len(keys)] == rows[len(keys) :]

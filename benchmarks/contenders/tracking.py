@@ -32,7 +32,8 @@ def _bulk_costs(name: str, model: Any, count: int) -> dict[str, float]:
     costs[f"{name} update"] = timing.seconds(lambda: rows.update(balance=F("balance") + 1))
     if model is TrackedAccount:
         costs["update memory"] = _peak_megabytes() - memory
-        backfill = partial(call_command, "stream_backfill", model._meta.label, stdout=StringIO())
+        command = ("stream_backfill", "accounts", model._meta.label)
+        backfill = partial(call_command, *command, stdout=StringIO())
         costs["backfill"] = count / timing.seconds(backfill)
     return costs | {f"{name} delete all": timing.seconds(rows.all().delete)}
 

@@ -16,7 +16,7 @@ from django.utils import timezone
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.translation import gettext as _
 
-from streams_app.core.masking import mask
+from streams_app.core.masking import Secrets, mask
 from streams_app.core.message import Context
 from streams_app.core.text import printable, shorten
 from streams_app.db import registration
@@ -44,13 +44,12 @@ def show_row(row: object) -> str:
     return shorten(printable(str(row)), 220)
 
 
-def show_payload(value: Any, whole: Any) -> str:
-    """`whole` is the rest of its event, whose secrets it may repeat."""
-    return shorten(payloads.as_text(mask(value, whole)), _LONGEST_PAYLOAD)
+def show_payload(value: Any, known: Secrets) -> str:
+    return shorten(payloads.as_text(mask(value, known)), _LONGEST_PAYLOAD)
 
 
-def context_facts(context: Context, whole: Any) -> list[tuple[str, str]]:
-    headers = mask(dict(context.headers), whole)
+def context_facts(context: Context, known: Secrets) -> list[tuple[str, str]]:
+    headers = mask(dict(context.headers), known)
     return [
         (_("Version"), str(context.version) if context.version > 1 else ""),
         (_("Correlation ID"), printable(context.correlation_id)),

@@ -202,7 +202,7 @@ class DeadLetterAdmin(failures.FailureAdmin):
             if not (error := self._edit(request, row, version, text)):
                 return redirect(back)
         elif row.state == State.DEAD:
-            text = Editor(row.stream, row.entry()).text()
+            text = Editor.of(row).text()
         else:
             return redirect(details_url)
         room = settings.DATA_UPLOAD_MAX_MEMORY_SIZE

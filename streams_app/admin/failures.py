@@ -80,7 +80,7 @@ class FailureAdmin(DecidingAdmin):
         return [(_("Next attempt"), next_attempt(row)), (_("Held up"), " ".join(blocked))]
 
     def details(self, request: HttpRequest, row: FailedEvent) -> dict[str, Any]:
-        errors, entry, whole = payloads.errors(row), row.entry(), payloads.of_row(row)
+        errors, entry, known = payloads.errors(row), row.entry(), payloads.secrets_of_row(row)
         facts = [
             *self.status_facts(row),
             (_("Group"), registry.label(row.stream, row.group)),
@@ -94,7 +94,7 @@ class FailureAdmin(DecidingAdmin):
             (_("Stored"), show_time(row.created_at)),
         ]
         message = payloads.read(row.stream, entry)
-        facts += context_facts(message.context, whole) if message else []
+        facts += context_facts(message.context, known) if message else []
         label = _("Data, as edited") if row.edited_fields else _("Data")
         values = [(label if message else _("Raw entry"), payloads.content(row.stream, entry))]
         if previous := payloads.previous(row.stream, entry):
@@ -102,7 +102,7 @@ class FailureAdmin(DecidingAdmin):
         if row.edited_fields:
             original = payloads.content(row.stream, row.original_entry())
             values.append((_("Original, before the edit"), original))
-        blocks = [(label, show_payload(value, whole)) for label, value in values]
+        blocks = [(label, show_payload(value, known)) for label, value in values]
         return {
             "facts": facts,
             "blocks": [*blocks, (_("Traceback"), errors.traceback)],

@@ -225,13 +225,13 @@ class PendingEntryAdmin(StreamsAdmin):
             (_("Deliveries"), str(row["deliveries"])),
         ]
         data = payloads.content(address.stream, entry.info.entry)
-        whole, message = payloads.of_entry(address.stream, entry.info.entry), entry.message
+        known, message = payloads.secrets_of(address.stream, entry.info.entry), entry.message
         return self.render(
             request,
             "detail",
             _("Pending entry %(entry)s") % {"entry": address.entry_id},
             facts=facts,
-            blocks=[(_("Data"), show_payload(data, whole))],
+            blocks=[(_("Data"), show_payload(data, known))],
             warning=warning if row["alive"] else "",
             buttons=self._buttons(request),
             action_url=row["url"],

@@ -45,7 +45,7 @@ class OutboxAdmin(tables.TableAdmin):
     def details(self, request: HttpRequest, row: OutboxEvent) -> dict[str, Any]:
         texts = [(_("Data"), row.data), (_("Previous values"), row.previous)]
         values = {label: json.loads(text) for label, text in texts if text}
-        whole = [*values.values(), dict(row.to_context().headers)]
+        known = row.to_message().secrets()
         facts = [
             (_("Stream"), row.stream),
             (_("State"), row.get_state_display()),
@@ -55,9 +55,9 @@ class OutboxAdmin(tables.TableAdmin):
             (_("Due"), show_time(row.time) if row.time > row.created_at else ""),
             (_("First sent"), show_time(row.sent_at)),
             (_("Entry"), row.entry_id),
-            *context_facts(row.to_context(), whole),
+            *context_facts(row.to_context(), known),
         ]
-        blocks = [(label, show_payload(value, whole)) for label, value in values.items()]
+        blocks = [(label, show_payload(value, known)) for label, value in values.items()]
         return {"facts": facts, "blocks": blocks}
 
 

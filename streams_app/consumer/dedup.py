@@ -147,6 +147,7 @@ def find(deliveries: Sequence[Delivery]) -> dict[Delivery, Applied]:
     found = {}
     for delivery, row in rows.items():
         records = by_hash.get(row.business_hash)
+        delivery.was_found = row.scope_hash in (records or ())
         if not records:
             continue
         applied = records.get(row.scope_hash) or _under_earlier_types(delivery, records)

@@ -39,6 +39,8 @@ class Delivery:
     batch_limit = 0
     """Set once its batch has been split."""
     on_dead_crashed = False
+    was_found = False
+    """Its dedup row was there already, perhaps from a commit that is not flushed."""
     was_not_found = False
     """The plan of its round looked for its dedup row, and there was none."""
     _unused_event: Event | None = None

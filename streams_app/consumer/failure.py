@@ -2,14 +2,12 @@
 
 import sysconfig
 import traceback
-from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
 from streams_app.consumer.delivery import Delivery
 from streams_app.core import codec
-from streams_app.core.masking import mask
+from streams_app.core.masking import Secrets, mask
 from streams_app.core.text import first_line, printable, shorten
 from streams_app.errors import HandlerTimeout, InvalidEvent, WorkerCrashed
 from streams_app.models import FailedEvent
@@ -48,14 +46,14 @@ class Failure:
             message = f"{name}: {error}".removesuffix(": ")
         except Exception:
             message = name
-        payloads = list(map(_payloads, run))
-        text = mask(text, *payloads)
+        known = frozenset[str]().union(*map(_secrets, run))
+        text = mask(text, known)
         if len(text) > _LONGEST_TRACEBACK:
             text = f"{text[: _LONGEST_TRACEBACK // 2]}\n…\n{text[-_LONGEST_TRACEBACK // 2 :]}"
         return cls(
             error if isinstance(error, Exception) else RuntimeError(message),
             shorten(printable(f"{name} at {place}" if place else name), 255),
-            printable(shorten(mask(message, *payloads), _LONGEST_ERROR), keep="\n"),
+            printable(shorten(mask(message, known), _LONGEST_ERROR), keep="\n"),
             printable(text, keep="\n\t"),
         )
 
@@ -81,9 +79,8 @@ def _place(frame: FrameType, line: int, handler_package: str) -> str:
     return f"{module}:{line} in {frame.f_code.co_name}"
 
 
-def _payloads(delivery: Delivery) -> list[Any]:
-    if delivery.message:
-        with suppress(InvalidEvent):
-            event = delivery.message.to_event(delivery.group.stream.name)
-            return [event.data, event.previous, dict(event.headers)]
-    return [codec.raw_fields(delivery.entry.fields)]
+def _secrets(delivery: Delivery) -> Secrets:
+    """An edit may have replaced a secret, and left a copy of it elsewhere."""
+    row, stream = delivery.row, delivery.group.stream
+    before = codec.secrets_of(stream, row.original_entry()) if row and row.edited_fields else ()
+    return codec.secrets_of(stream, delivery.entry).union(before)

@@ -93,6 +93,7 @@ class InFlight(Held):
             return
         ids, notes = dict(_ids(finished)), None
         lazy = [delivery for outcome in unflushed.values() for delivery in outcome.deliveries]
+        lazy += [delivery for delivery in finished if delivery.was_found]
         try:
             partitions = {*ids, *(delivery.entry.partition for delivery in lazy)}
             notes = self.checkpoints.commit(partitions, list(map(dedup.row_of, lazy)))

@@ -187,9 +187,8 @@ class Intake(Source):
     def checkpoint(self) -> None:
         self.in_flight.checkpoint(self.reader)
 
-    def flush(self) -> None:
-        if self.in_flight.has_unflushed():
-            self.checkpoint()
+    def has_unflushed(self) -> bool:
+        return self.in_flight.has_unflushed()
 
     def done(self, outcome: Outcome) -> None:
         if not outcome.is_flushed:

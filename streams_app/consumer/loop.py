@@ -62,6 +62,8 @@ class Loop:
             return runs
         if result.kind is not Kind.PROCESSED:
             source.flush()
+        elif result.is_flushed and source.has_unflushed():
+            result = result._replace(is_flushed=False)  # To be reported in its turn.
         outcome = self.completer.complete(self.gate.review(result), source)
         if self.executor.commits.last is Lazy.NOT_CHAINED:
             source.flush()

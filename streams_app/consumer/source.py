@@ -33,8 +33,13 @@ class Source:
     def checkpoint(self) -> None:
         """Acknowledge what is done so far."""
 
+    def has_unflushed(self) -> bool:
+        return False
+
     def flush(self) -> None:
-        """Make a checkpoint if any outcome is not flushed. Raise if one has been lost."""
+        """Raise if an outcome that was not flushed has been lost."""
+        if self.has_unflushed():
+            self.checkpoint()
 
     def done(self, outcome: Outcome) -> None:
         """It has committed."""

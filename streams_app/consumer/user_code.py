@@ -24,7 +24,7 @@ from streams_app.db.errors import DATABASE_ERRORS
 from streams_app.db.sqlite import is_busy
 from streams_app.db.transactions import transaction_is_doomed
 from streams_app.errors import NotCommitted, Superseded
-from streams_app.outbox.write import handler_alias
+from streams_app.outbox.write import handler_alias, handler_published
 
 logger = logging.getLogger("streams_app")
 
@@ -129,7 +129,7 @@ def _require_committable(connection: Any, call: Call, writes: OwnWrites, *, nest
 def _may_be_undone(connection: Any, call: Call) -> bool:
     """Not if anything acts on the commit. One hook is always there, which is ours."""
     seconds = time.monotonic() - (call.deadline - call.handler.timeout)
-    is_heard = len(connection.run_on_commit) > 1 or connection.streams_has_published
+    is_heard = len(connection.run_on_commit) > 1 or handler_published.get()
     return not is_heard and seconds <= QUICK
 
 
@@ -207,7 +207,7 @@ class Caller:
                 if not writes.begun:
                     writes.first(connection)
                 session, connection.errors_occurred = connection.connection, False
-                connection.streams_has_published = False
+                handler_published.set(set())
                 depth = len(connection.atomic_blocks)
                 self._start_clock(call)
                 call.through_middleware(run_and_commit)

@@ -12,6 +12,7 @@ from streams_app.core.declarations import StreamOptions
 from streams_app.core.entries import Entry, Fields, id_instant
 from streams_app.core.ids import MAX_ID, clean_id
 from streams_app.core.jsontext import encode_json
+from streams_app.core.masking import Secrets, secrets_in
 from streams_app.core.message import FIELDS, MAX_DATA, OPTIONAL_FIELDS, Context, Message
 from streams_app.errors import InvalidEvent
 
@@ -177,3 +178,10 @@ def raw_fields(fields: Fields) -> dict[str, str]:
     for place, (name, value) in enumerate(zip(parts[::2], parts[1::2], strict=True), 1):
         named[f"{name} (field {place})" if name in named else name] = value
     return named
+
+
+def secrets_of(stream: StreamOptions, entry: Entry) -> Secrets:
+    try:
+        return decode(stream, entry).secrets()
+    except InvalidEvent:
+        return secrets_in(raw_fields(entry.fields))

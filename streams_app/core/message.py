@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from streams_app.core import clock, headers
 from streams_app.core.entries import Fields
 from streams_app.core.jsontext import encode_json, parse_json
+from streams_app.core.masking import Secrets, secrets_in
 from streams_app.event import Event
 
 MAX_DATA = 1024 * 1024
@@ -113,6 +114,10 @@ class Message(NamedTuple):
         )
         vars(event).update(replaced)
         return event
+
+    def secrets(self) -> Secrets:
+        event = self.to_event("")
+        return secrets_in(event.data, event.previous, dict(event.headers))
 
     def stored(self) -> "Stored":
         attributes = self.context is not NO_CONTEXT and self.context.attributes()

@@ -11,22 +11,32 @@ from streams_app.core.escapes import Unescaped
 
 SHORTEST = 4
 """A shorter value is hidden under its name only. Elsewhere it would match by chance."""
+_WINDOW = 16
+"""Any part of a long value that has this length counts too, since errors cut values short."""
 _MOST_LAYERS = 4
 
-_URL_LOGIN = re.compile(r"""://(?:[^/\s:@"]{0,200}:([^\s/"]{1,500})|([^/\s:@"?#]{1,500}))@""")
-_BEARER = re.compile(r"\bBearer ([\w.~+/=-]{8,})")
-# As in `token=`, `"token": `, `user[token]=`, `Key (token)=`, `('token', ` and `<token>`.
+# By the text that each needs. The group is the secret. A long user name, or one alone, is a token.
+_UNNAMED = {
+    "://": re.compile(r"""://(?:[^/\s:@"]{0,23}:(?!@|x-oauth))?([^\s/"]+)@"""),
+    "earer ": re.compile(r"\b[Bb]earer ([\w.~+/=-]{8,})"),
+    "PRIVATE KEY": re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----([^-]+)"),
+}
 _NAME = re.compile(
-    r"""(?<![\w-])([\w-]++)["'\])]{0,2}+[ \t]*+(?:=>|:|=(?!=))[ \t]*+(?:\s++(?=["'\[{]))?"""
-    r"""|\(b?["']([\w-]++)["'],\s*+(?=b?["'])"""
-    r"""|<([\w-]++)>"""
+    r"""(?<![\w-])(?P<plain>[\w-]++(?:\[[\w-]*+\]|\.[\w-]++(?=["'=])){0,4}+)  # user[token]=
+        ["'\])]{0,2}+[ \t]*+(?:=>|:|=(?!=))[ \t]*+(?:\s++(?=["'\[{]))?        # "token":
+    |\(b?["'](?P<pair>[\w-]++)["'],\s*+(?=b?["'])                             # ('token',
+    |\((?P<columns>[\w, ]{1,300}+)\)=(?=\()                                   # (token, id)=
+    |<(?P<element>[\w:-]++)(?:\s[^<>]{0,300}+)?>                              # <token>
+    """,
+    re.VERBOSE,
 )
 _QUOTED = r"""b?"(?P<double>(?:[^"\\]|\\.)*+)"?|b?'(?P<single>(?:[^'\\]|\\.)*+)'?"""
 _STRING = re.compile(_QUOTED, re.DOTALL)
 _ITEM = re.compile(rf"""{_QUOTED}|[][(){{}}]|(?P<bare>[^][(){{}}"',:\s]+)""", re.DOTALL)
 _IN_QUERY = re.compile(r"""[^&\s"<>]*""")
-_IN_ELEMENT = re.compile(r"[^<]*")
-_BARE = re.compile(r"[^,}&\n]*")
+_IN_ELEMENT = re.compile(r"<!\[CDATA\[.{0,5000}?\]\]>|[^<]*+(?=</)|", re.DOTALL)
+# A comma or an ampersand ends it only where something else begins.
+_BARE = re.compile(r"""(?:[^,}&\n]|,(?![\s"'}\]])|&(?![][\w.%-]++=))*+""")
 
 
 class Span(NamedTuple):
@@ -39,15 +49,17 @@ class Known:
     """Values to look for, at a cost that does not grow with their number."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
-        self._values = {form for value in values for form in (value, value.replace(" ", "+"))}
+        forms = {form for value in values for form in (value, value.replace(" ", "+"))}
+        starts = ((form, range(max(len(form) - _WINDOW, 0) + 1)) for form in forms)
+        self._parts = {form[at : at + _WINDOW] for form, each in starts for at in each}
         self._lengths: dict[str, set[int]] = defaultdict(set)
-        for value in self._values:
-            self._lengths[value[:SHORTEST]].add(len(value))
+        for part in self._parts:
+            self._lengths[part[:SHORTEST]].add(len(part))
 
     def find(self, text: str) -> Iterator[Span]:
-        for start in range(len(text) if self._values else 0):
+        for start in range(len(text) if self._parts else 0):
             for length in self._lengths.get(text[start : start + SHORTEST], ()):
-                if start + length <= len(text) and text[start : start + length] in self._values:
+                if start + length <= len(text) and text[start : start + length] in self._parts:
                     yield Span(start, start + length)
 
 
@@ -82,38 +94,43 @@ def _items(text: str, start: int) -> Iterator[tuple[int, int]]:
             return
 
 
-def _value(text: str, name: re.Match[str]) -> Iterable[tuple[int, int]]:
-    start = name.end()
-    if string := _STRING.match(text, start):
-        return [string.span(str(string.lastgroup))]
-    if text.startswith(("[", "{", "("), start):
-        return _items(text, start)
+def _bare(text: str, name: re.Match[str]) -> tuple[int, int]:
     in_query = text[name.start() - 1 : name.start()] in ("?", "&") and name[0].endswith("=")
-    bare = (_IN_ELEMENT if name[3] else _IN_QUERY if in_query else _BARE).match(text, start)
-    assert bare is not None
-    return [(start, start + len(bare[0].rstrip("\"'),\\ \r")))]
+    pattern = _IN_ELEMENT if name["element"] else _IN_QUERY if in_query else _BARE
+    value = pattern.match(text, name.end())
+    assert value is not None
+    return name.end(), name.end() + len(value[0].rstrip("\"'),\\ \r"))
 
 
 def _named(text: str) -> Iterator[Span]:
-    done, exceptions = 0, cache(_exception_names)
-    while found := _NAME.search(text, done):
-        name, done = found[found.lastindex or 0], found.end()
+    """A stray quote can make one value swallow the next name, so values are searched too."""
+    position, covered, exceptions = 0, 0, cache(_exception_names)
+    while found := _NAME.search(text, position):
+        name, position = found[str(found.lastgroup)], found.end(str(found.lastgroup))
         if not is_sensitive(name):
             continue
         # "InvalidTokenError: it has expired" names no value.
         could_be_error = found[0] == f"{name}: " and name[0].isupper()
         if could_be_error and (name.endswith(("Error", "Exception")) or name in exceptions()):
             continue
-        for start, end in _value(text, found):
-            yield Span(start, done := end, name)
+        if string := _STRING.match(text, found.end()):
+            spans = [string.span(str(string.lastgroup))]
+        elif text.startswith(("[", "{", "("), found.end()):
+            spans = list(_items(text, found.end()))
+            position = spans[-1][1] if spans else found.end()
+        else:
+            spans = [_bare(text, found)] if found.end() >= covered else []
+        for start, end in spans:
+            covered = max(covered, end)
+            yield Span(start, end, name)
 
 
 def _all(text: str, known: Known, layers: int) -> Iterator[Span]:
     if is_sensitive(text):
         yield from _named(text)
-    for pattern, name in ((_URL_LOGIN, "://"), (_BEARER, "Bearer")):
+    for name, pattern in _UNNAMED.items():
         for found in pattern.finditer(text) if name in text else ():
-            yield Span(*found.span(found.lastindex or 0), name)
+            yield Span(*found.span(1), name)
     yield from known.find(text)
     if layers and any(map(text.__contains__, "%\\&")) and (inner := Unescaped(text)).text != text:
         for start, end, name in _all(inner.text, known, layers - 1):

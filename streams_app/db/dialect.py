@@ -169,8 +169,8 @@ class Dialect(ABC):
         return Lazy.NO
 
     def all_applied(self, rows: Sequence[DedupRow]) -> str:
-        """A condition: these dedup rows, which `commit_lazily` committed, have survived."""
-        raise NotImplementedError
+        """A condition: these dedup rows, which may have committed lazily, have survived."""
+        return "1 = 1"
 
     def _dedup_template(self, connection: Any) -> str:
         columns = self.columns(DEDUP_COLUMNS)

@@ -202,7 +202,8 @@ class PostgreSQL(Dialect):
             if is_constant := values.count(values[0]) == len(values):
                 selected.append("%s")
             else:
-                selected.append(f"unnest(%s::{'text' if type(values[0]) is str else 'bigint'}[])")
+                kind = "text" if isinstance(values[0], str) else "bigint"
+                selected.append(f"unnest(%s::{kind}[])")
             params.append(values[0] if is_constant else _array(values))
         sql = f"INSERT INTO {table} ({self.columns(columns)}) SELECT {', '.join(selected)}"
         execute_hot(connection, sql, params)

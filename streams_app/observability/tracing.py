@@ -86,9 +86,8 @@ def _span(
         except Snooze:
             raise
         except Exception as error:
-            events = [message.to_event(stream) for message in messages]
-            payloads = [[event.data, event.previous, dict(event.headers)] for event in events]
-            text = mask(f"{type(error).__name__}: {error}", *payloads)
+            known = frozenset[str]().union(*(message.secrets() for message in messages))
+            text = mask(f"{type(error).__name__}: {error}", known)
             span.set_attribute("error.type", type(error).__name__)
             span.set_status(trace.StatusCode.ERROR, shorten(printable(text), 500))
             raise

@@ -119,7 +119,7 @@ def edit_and_replay(
         raise Refused(no_handler(row.stream, row.group, row.type))
     if not out_of_order and overtaken(key_queue.unchanged([row])).exists():
         raise Refused(_("A later event of this key was applied. Confirm a replay out of order."))
-    delivery = Delivery(group, Editor(row.stream, row.entry()).edited_entry(text))
+    delivery = Delivery(group, Editor.of(row).edited_entry(text))
     values = _back_in_queue(actor[:255], out_of_order=out_of_order)
     values |= key_queue.describing_columns(delivery)
     if reason := no_handler(row.stream, row.group, values["type"]):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from django.utils.translation import gettext as _
@@ -11,11 +12,12 @@ from streams_app.core import codec
 from streams_app.core.declarations import registry
 from streams_app.core.entries import Entry
 from streams_app.core.jsontext import encode_json
-from streams_app.core.masking import MASK, Place, mask
+from streams_app.core.masking import MASK, Place, Secrets, mask
 from streams_app.errors import InvalidEvent, Refused
+from streams_app.models import FailedEvent
 from streams_app.operations import payloads
 
-_STAND_IN = re.compile(rf"{re.escape(MASK)}\((\d{{1,9}})\)")
+_STAND_IN = re.compile(rf"{re.escape(MASK)}\((\d{{1,18}})\)")
 _LONGEST_INDENTED = 200_000
 
 
@@ -27,23 +29,16 @@ class Hidden(NamedTuple):
         return self.place, json.dumps(self.value)
 
 
-def _hide(value: Any, *others: Any) -> tuple[Any, list[Hidden]]:
-    """Each secret gets a number, which goes with it when list items are reordered or deleted."""
-    hidden: list[Hidden] = []
-
-    def stand_in(place: Place, secret: Any) -> str:
-        hidden.append(Hidden(place, secret))
-        return f"{MASK}({len(hidden)})"
-
-    return mask(value, *others, stand_in=stand_in), hidden
-
-
 def _strings(value: Any) -> list[str]:
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list):
         return [text for item in value for text in _strings(item)]
     return [value] if isinstance(value, str) else []
+
+
+def _numbers(value: Any) -> list[int]:
+    return [int(number) for text in _strings(value) for number in _STAND_IN.findall(text)]
 
 
 def _stray_stars(value: Any) -> Counter[str]:
@@ -72,14 +67,30 @@ def _parse(text: str) -> Any:
 class Editor:
     """For an event's data, or else for all the fields of an entry."""
 
-    def __init__(self, stream: str, entry: Entry) -> None:
+    def __init__(self, stream: str, entry: Entry, known: Secrets) -> None:
         self.stream = stream
         self.entry = entry
+        self._known = known
         self._original = payloads.content(stream, entry)
-        self._whole = payloads.of_entry(stream, entry)
-        self._shown, self._hidden = _hide(self._original, self._whole)
+        # Numbers begin above any text of the payload's own that looks like a stand-in.
+        self._first = max(_numbers(self._original), default=0) + 1
+        self._shown, self._hidden = self._hide(self._original)
         is_raw = self._original == codec.raw_fields(entry.fields)
         self._message = None if is_raw else payloads.read(stream, entry)
+
+    @classmethod
+    def of(cls, row: FailedEvent) -> "Editor":
+        return cls(row.stream, row.entry(), payloads.secrets_of_row(row))
+
+    def _hide(self, value: Any) -> tuple[Any, dict[int, Hidden]]:
+        """Each secret gets a number, which goes with it when list items move or are deleted."""
+        hidden: dict[int, Hidden] = {}
+
+        def stand_in(place: Place, secret: Any) -> str:
+            hidden[number := self._first + len(hidden)] = Hidden(place, secret)
+            return f"{MASK}({number})"
+
+        return mask(value, self._known, stand_in=stand_in), hidden
 
     def text(self) -> str:
         text = payloads.as_text(self._shown)
@@ -101,28 +112,42 @@ class Editor:
             edited = self.entry._replace(fields=fields)
             codec.decode(registry.options_of(self.stream), edited).to_event(self.stream)
         except (InvalidEvent, UnicodeEncodeError) as error:
-            raise Refused(mask(str(error), self._whole)) from error
+            raise Refused(mask(str(error), self._known)) from error
         return edited
 
     def _reveal(self, typed: Any) -> Any:
-        numbers = Counter(int(n) for text in _strings(typed) for n in _STAND_IN.findall(text))
+        numbers = Counter(number for number in _numbers(typed) if number >= self._first)
         if not self._hidden:
             return typed
         for number, times in numbers.items():
-            if times > 1 or not 1 <= number <= len(self._hidden):
+            if times > 1 or number not in self._hidden:
                 raise Refused(_misplaced(number))
         if len(numbers) < len(self._hidden) and _stray_stars(typed) - _stray_stars(self._shown):
             raise Refused(
                 _("A hidden value was changed. Leave it as it was shown, or type a real value.")
             )
         value = self._put_back(typed)
-        # Masking it again shows that each is still hidden, and under the same names.
-        found = Counter(hidden.fingerprint() for hidden in _hide(value, self._whole)[1])
-        for number in numbers:
-            found[fingerprint := self._hidden[number - 1].fingerprint()] -= 1
-            if found[fingerprint] < 0:
-                raise Refused(_misplaced(number))
+        self._require_hidden(value, numbers)
         return value
+
+    def _require_hidden(self, value: Any, numbers: Iterable[int]) -> None:
+        """Masking it again shows whether each is still hidden, and under the same names."""
+        again = list(self._hide(value)[1].values())
+        found = Counter(hidden.fingerprint() for hidden in again)
+        whole_fields = set(_strings(self._shown))
+        for number in numbers:
+            old = self._hidden[number]
+            found[old.fingerprint()] -= 1
+            if found[old.fingerprint()] >= 0:
+                continue
+            # Text that is added after a secret in a string may be hidden along with it.
+            has_grown = (new.place == old.place and old.value in str(new.value) for new in again)
+            if f"{MASK}({number})" in whole_fields or not any(has_grown):
+                raise Refused(_misplaced(number))
+
+    def _real(self, stand_in: re.Match[str]) -> Any:
+        hidden = self._hidden.get(int(stand_in[1]))
+        return hidden.value if hidden else stand_in[0]
 
     def _put_back(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -132,8 +157,8 @@ class Editor:
         if not isinstance(value, str):
             return value
         if whole := _STAND_IN.fullmatch(value):
-            return self._hidden[int(whole[1]) - 1].value
-        return _STAND_IN.sub(lambda found: str(self._hidden[int(found[1]) - 1].value), value)
+            return self._real(whole)
+        return _STAND_IN.sub(lambda found: str(self._real(found)), value)
 
 
 def _as_fields(named: dict[str, Any]) -> dict[str, str]:

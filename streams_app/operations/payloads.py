@@ -8,7 +8,7 @@ from streams_app.core import codec
 from streams_app.core.declarations import registry
 from streams_app.core.entries import Entry
 from streams_app.core.jsontext import canonical_json
-from streams_app.core.masking import mask
+from streams_app.core.masking import Secrets, mask
 from streams_app.core.message import Message
 from streams_app.core.text import first_line
 from streams_app.errors import InvalidEvent
@@ -44,22 +44,18 @@ def context_record(message: Message, reveal: Callable[[Any], Any]) -> dict[str, 
     return {name: getattr(event, name) for name in names} | {"headers": reveal(dict(event.headers))}
 
 
-def of_entry(stream: str, entry: Entry) -> list[Any]:
-    """All of it that may hold a secret, for `mask`."""
-    if (message := read(stream, entry)) is None:
-        return [codec.raw_fields(entry.fields)]
-    event = message.to_event(stream)
-    return [event.data, event.previous, dict(event.headers)]
+def secrets_of(stream: str, entry: Entry) -> Secrets:
+    return codec.secrets_of(registry.options_of(stream), entry)
 
 
-def of_row(row: FailedEvent) -> list[Any]:
-    entries = [row.entry(), *([row.original_entry()] if row.edited_fields else [])]
-    return [of_entry(row.stream, entry) for entry in entries]
+def secrets_of_row(row: FailedEvent) -> Secrets:
+    before = secrets_of(row.stream, row.original_entry()) if row.edited_fields else ()
+    return secrets_of(row.stream, row.entry()).union(before)
 
 
 def error_line(row: FailedEvent) -> str:
     """Masked again, since an earlier release or other settings may have stored it."""
-    return first_line(mask(row.error, of_row(row))) if row.error else ""
+    return first_line(mask(row.error, secrets_of_row(row))) if row.error else ""
 
 
 class Errors(NamedTuple):
@@ -70,9 +66,9 @@ class Errors(NamedTuple):
 
 def errors(row: FailedEvent) -> Errors:
     """Masked, as in `error_line`."""
-    quoted = of_row(row)
-    history = [note | {"text": mask(note["text"], quoted)} for note in row.attempt_history()]
-    return Errors(mask(row.error, quoted), mask(row.traceback, quoted), history)
+    known = secrets_of_row(row)
+    history = [note | {"text": mask(note["text"], known)} for note in row.attempt_history()]
+    return Errors(mask(row.error, known), mask(row.traceback, known), history)
 
 
 def as_text(value: Any, indent: int | None = 2) -> str:

@@ -32,6 +32,8 @@ _TEXTS = itemgetter(*map(Stored._fields.index, ["data", "previous", "attributes"
 
 handler_alias: ContextVar[str | None] = ContextVar("streams_app_handler_alias", default=None)
 """Set while a handler runs, so that what it publishes joins its transaction."""
+handler_published: ContextVar[set[str] | None] = ContextVar("streams_app_published", default=None)
+"""The streams that the running handler has published to, on any database."""
 
 
 def _has_transaction(connection: Any) -> bool:
@@ -151,8 +153,9 @@ def store(
         place = (_SCHEDULED, 0, message.time) if message.id in scheduled else (_UNSENT, 0, 0)
         about = (stream.name, message.tenant, now, stream.partitions)
         rows.append((*message.stored(), *about, *hashes, *place))
-    connection: Any = connections[alias]
-    connection.streams_has_published = True
+    if (published := handler_published.get()) is not None:
+        published.add(stream.name)
+    connection = connections[alias]
     if len(rows) > 1:
         limits = {"most_items": ROWS_PER_STATEMENT, "most_bytes": BYTES_PER_STATEMENT}
         statements = list(chunks.bounded(rows, _payload_size, **limits))

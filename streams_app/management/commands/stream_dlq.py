@@ -147,10 +147,10 @@ class Command(StreamsCommand):
                 yield from DeadLetter.objects.using(rows.db).filter(id__in=ids).order_by("id")
 
     def _record(self, row: DeadLetter) -> dict[str, Any]:
-        whole = payloads.of_row(row)
+        known = payloads.secrets_of_row(row)
 
         def reveal(value: Any) -> Any:
-            return value if self.options["unmasked"] else mask(value, whole)
+            return value if self.options["unmasked"] else mask(value, known)
 
         names = "id stream group type key business_id event_id entry_id attempts cause"
         record = {name: getattr(row, name) for name in names.split()}

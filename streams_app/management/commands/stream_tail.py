@@ -59,10 +59,10 @@ class Command(StreamsCommand):
     def _line(self, entry: Entry, options: dict[str, Any]) -> str:
         stream = options["stream"]
         message = payloads.read(stream, entry)
-        whole = payloads.of_entry(stream, entry)
+        known = payloads.secrets_of(stream, entry)
 
         def reveal(value: Any) -> Any:
-            return value if options["unmasked"] else mask(value, whole)
+            return value if options["unmasked"] else mask(value, known)
 
         data, previous = reveal([payloads.content(stream, entry), payloads.previous(stream, entry)])
         time = message.time if message else id_instant(entry.id)
