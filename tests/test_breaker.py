@@ -235,7 +235,7 @@ def test_events_parked_for_a_handler_that_a_release_has_changed_go_on(world):
     world.declare(types=["other", "t"])
     world.burst()
     assert sorted(world.effects()) == list(range(30))
-    assert "Healthy" in world.command("stream_status", "--check")
+    assert "Nothing is urgent" in world.command("stream_status", "--check")
 
 
 @pytest.mark.once

@@ -47,6 +47,7 @@ def test_check(world):
     stream.publish("t", {"fails": 1})
     world.background(name="gone")
     wait_for(lambda: DeadLetter.objects.exists() and not world.pending())
+    wait_for(lambda: "no_relay" not in problem_codes(world))
     assert (problem_codes(world), problem_codes(world, "--max-dead", 1)) == ({"dead"}, set())
 
 

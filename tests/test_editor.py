@@ -168,7 +168,7 @@ def test_the_second_of_two_editors_is_told(world, boss):
 
 
 def test_a_payload_of_900_kb_can_be_edited(world, boss):
-    data = {"fails": 1, "token": "a-secret", "rows": [[[[n % 10]]] for n in range(110_000)]}
+    data = {"fails": 1, "token": "a-secret", "rows": [[[[[[["/" * 25]]]]]] for _ in range(22_000)]}
     world.declare(max_attempts=1).publish("t", data)
     world.burst()
     path, shown = editor(boss)

@@ -198,7 +198,7 @@ def test_our_state_is_never_read_from_a_replica(world, settings):
     world.configure(CLAIM_AFTER=0.5)
     world.burst()
     world.assert_in_order(10)
-    assert "Healthy" in world.command("stream_status", "--check")
+    assert "Nothing is urgent" in world.command("stream_status", "--check")
 
 
 def test_the_locmem_mail_backend_is_not_taken_for_a_test_run(world, monkeypatch, caplog):

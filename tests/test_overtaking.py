@@ -52,7 +52,7 @@ def rejected(world):
 
 def test_an_overtaken_event_is_replayed_only_when_asked_and_the_others_go_ahead(world, rejected):
     dry = world.command("stream_dlq", "replay", "--all", "--dry-run")
-    assert ("Would replay 2 " in dry, "Left 2," in dry) == (True, True)
+    assert ("Would replay 2 " in dry, "Left 2." in dry) == (True, True)
     assert "--out-of-order" in world.command("stream_dlq", "replay", "--all")
     world.burst()
     assert (world.effects(), DeadLetter.objects.count()) == ([4, 1, 3], 2)
@@ -88,7 +88,7 @@ def test_a_conflict_that_was_applied_anyway_overtakes(world):
 def test_a_dead_letter_older_than_the_records_counts_as_overtaken(world, rejected):
     DeadLetter.objects.filter(key="k0").update(first_dead_at=0)
     ProcessedEvent.objects.all().delete()
-    assert "Left 2," in world.command("stream_dlq", "replay", "--all")
+    assert "Left 2." in world.command("stream_dlq", "replay", "--all")
 
 
 @several_writers

@@ -35,7 +35,7 @@ def deliveries(*events):
     """Each event is (type, key), or (type, key, business ID). Its number is its time."""
     made = []
     for n, (event_type, key, *business_id) in enumerate(events):
-        message = Message(f"e{n}", event_type, key, *business_id or [f"b{n}"], n, "{}")
+        message = Message(f"e{n}", event_type, key, *business_id or [f"b{n}"], n, "{}", "", "us")
         made.append(Delivery(GROUP, Entry(-1, f"1-{n}", message.to_fields(f"token:{n}"))))
     dedup.prepare(made)
     return made

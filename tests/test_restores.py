@@ -132,7 +132,7 @@ def test_a_newer_backup_after_an_older_one(world):
 
 def test_a_checkpoint_that_outlasts_its_database_acknowledges_nothing():
     class Failover:
-        def commit(self, partitions):
+        def commit(self, partitions, unflushed):
             in_flight.discard()  # As the consumer's own thread does, while the heartbeat waits.
             raise DatabaseError
 

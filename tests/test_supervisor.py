@@ -139,6 +139,7 @@ def test_several_processes_share_the_work_and_all_finish_it(world, to_all):
 def test_a_child_that_exits_leaves_its_supervisors_temporary_files(world):
     world.declare(function="keep_100_mb").publish("t", {})
     worker = world.worker("--max-memory", 140).logged("over --max-memory")
+    world.wait_for_effects(1)
     wait_for(lambda: world.effects(column="pid")[0] not in worker.children())
     assert Path(world.effects(column="type")[0]).exists()
     worker.stop()

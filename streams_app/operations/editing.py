@@ -18,7 +18,6 @@ from streams_app.models import FailedEvent
 from streams_app.operations import payloads
 
 _STAND_IN = re.compile(rf"{re.escape(MASK)}\((\d{{1,18}})\)")
-_LONGEST_INDENTED = 200_000
 
 
 class Hidden(NamedTuple):
@@ -30,11 +29,13 @@ class Hidden(NamedTuple):
 
 
 def _strings(value: Any) -> list[str]:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        return [text for item in value for text in _strings(item)]
-    return [value] if isinstance(value, str) else []
+    texts, unseen = [], [value]
+    while unseen:
+        if isinstance(item := unseen.pop(), str):
+            texts.append(item)
+        elif isinstance(item, dict | list):
+            unseen += [*item, *item.values()] if isinstance(item, dict) else item
+    return texts
 
 
 def _numbers(value: Any) -> list[int]:
@@ -93,8 +94,7 @@ class Editor:
         return mask(value, self._known, stand_in=stand_in), hidden
 
     def text(self) -> str:
-        text = payloads.as_text(self._shown)
-        return text if len(text) <= _LONGEST_INDENTED else payloads.as_text(self._shown, None)
+        return payloads.as_text(self._shown)
 
     def edited_entry(self, text: str) -> Entry:
         typed = _parse(text)

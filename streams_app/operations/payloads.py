@@ -14,6 +14,9 @@ from streams_app.core.text import first_line
 from streams_app.errors import InvalidEvent
 from streams_app.models import FailedEvent
 
+_LONGEST_INDENTED = 100_000
+"""Indenting more is slow, and can make it too large for a form."""
+
 
 def read(stream: str, entry: Entry) -> Message | None:
     """The entry's message, if all of it is sound."""
@@ -73,7 +76,9 @@ def errors(row: FailedEvent) -> Errors:
 
 def as_text(value: Any, indent: int | None = 2) -> str:
     """JSON in which letters stay letters, and anything invisible is escaped."""
-    text = json.dumps(value, indent=indent, ensure_ascii=False)
+    text = json.dumps(value, ensure_ascii=False)
+    if indent and len(text) <= _LONGEST_INDENTED:
+        text = json.dumps(value, indent=indent, ensure_ascii=False)
     if text.replace("\n", "").isprintable():
         return text
     return "".join(c if c == "\n" or c.isprintable() else json.dumps(c)[1:-1] for c in text)
