@@ -32,17 +32,18 @@ def running(*arguments: str, quiet: bool = False) -> Iterator["subprocess.Popen[
 def serve_admin() -> None:
     from django.contrib.auth.models import User
 
+    from streams_app.core.declarations import registry
+
     password, address = secrets.token_urlsafe(9), f"{HOST}:{free_port()}"
     User.objects.create_superuser("demo", password=password)
+    served = [f"--group={group}" for group in registry.groups() if group.name != "loyalty"]
     with (
-        running("stream_consume", "--group", "billing", "--group", "shipping", "-v0"),
+        running("stream_consume", *served, "-v0"),
         running("runserver", address, "--noreload", "--insecure", quiet=True) as server,
     ):
         print(f"\nAdmin:  http://{address}/\nLogin:  demo / {password}")
-        print(
-            "Billing and shipping have a worker, so replays run at once. Loyalty has none, so its"
-        )
-        print(f"entry stays pending. Redis is at {os.environ['REDIS_URL']}. Ctrl-C stops it all.")
+        print("Workers are running, so replays run at once. Only loyalty has none, so its entry")
+        print(f"stays pending. Redis is at {os.environ['REDIS_URL']}. Ctrl-C stops it all.")
         with suppress(KeyboardInterrupt):
             server.wait()
 

@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from streams_app import Stream
 from streams_app.core import clock
 from streams_app.models import OutboxEvent
-from streams_app.observability.metrics import StatusCollector
+from streams_app.observability.metrics import StatusCollector, _buckets
 from tests.world import publish_numbers
 from tools.processes import wait_for
 
@@ -112,3 +112,8 @@ def test_a_removed_group_with_a_backlog_fails_the_check(world):
         world.command("stream_status", "--check")
     world.command("stream_group", "retire", "s/g", "--force")
     assert world.problems() == {}
+
+
+def test_the_handler_histogram_reaches_from_under_a_millisecond_to_the_timeout():
+    Stream("s").handler("t", group="g", timeout=900)(print)
+    assert (min(_buckets()) < 0.001, max(_buckets()) >= 900) == (True, True)

@@ -28,13 +28,15 @@ def _photograph(address: str, password: str) -> None:
     wait_for(lambda: _answers(address), "the admin")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1280, "height": 720})
+        page = browser.new_page(viewport={"width": 1280, "height": 900})
         page.goto(f"{address}admin/streams_app/overview/")
         page.fill("#id_username", "demo")
         page.fill("#id_password", password)
-        page.click("[type=submit]")
-        wait_for(lambda: page.reload() and not page.get_by_text("not running").count(), "a relay")
-        page.screenshot(path=ROOT / "docs/overview.png", full_page=True)
+        with page.expect_navigation():
+            page.click("[type=submit]")
+        idle = page.get_by_text("Nothing is waiting yet")
+        wait_for(lambda: page.reload() and not idle.count(), "the workers")
+        page.screenshot(path=ROOT / "docs/overview.png")
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 # Unpack the newest servers of Debian unstable into a folder, leaving the system as it is.
 # Each program is then patched to use the C library and loader that were unpacked with it.
 set -euo pipefail
-target=$1
+target=$(realpath -m "$1")
 packages=(mysql-server-core mysql-client-core postgresql-18 redis-server valkey-server)
 
 work=$(mktemp -d)
