@@ -3,8 +3,9 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 3 --dist worksteal
 # The tests start hundreds of processes, and each would compile the app again.
 unexport PYTHONDONTWRITEBYTECODE
-# On SQLite, only `make test-all` runs these.
-SLOW := breaker busy_keys crashes deploys housekeeping order recovery relay restores waiting
+# What has SQL or locking of its own on SQLite. `make test-all` runs the whole suite there.
+ON_SQLITE := admin_actions aliases audit backfill bulk_tracking checks consuming dedup erase \
+	ownership publishing schedules testing_helpers tracked_values tracking twins upgrade workers
 
 .PHONY: demo test lint test-all chaos chaos-long bench
 
@@ -26,7 +27,7 @@ lint: .venv/ready
 
 test: lint
 	@tools/ensure.sh redis postgres chromium pgrep
-	TEST_DATABASE=sqlite $(PYTEST) -m "not once" $(SLOW:%=--ignore=tests/test_%.py)
+	TEST_DATABASE=sqlite $(PYTEST) -m "not once" $(ON_SQLITE:%=tests/test_%.py)
 	TEST_DATABASE=postgres $(PYTEST)
 
 test-all: test

@@ -1,12 +1,16 @@
 """TEST_DATABASE and TEST_REDIS choose the private servers that the suite starts."""
 
 import os
+from unittest import mock
 
 import pytest
 from django.core.management import call_command
+from django.core.management.color import no_style
 from django.db import connections
+from django.test import TransactionTestCase
 
 from streams_app.core.declarations import registry
+from streams_app.db import identity
 from streams_app.outbox.notify import waker
 from tests.world import World
 from tools.database_servers import DATABASES
@@ -25,6 +29,20 @@ def database_server():
         yield server
 
 
+def empty_tables(test_case):
+    """Django would also remake every permission and content type, which outlasts most tests."""
+    for alias in test_case._databases_names(include_mirrors=False):
+        connection = connections[alias]
+        tables = set(connection.introspection.django_table_names(only_existing=True))
+        tables -= {"auth_permission", "django_content_type"}
+        if connection.vendor == "postgresql":  # TRUNCATE makes new files for each.
+            statements = ["; ".join(f'DELETE FROM "{table}"' for table in sorted(tables))]
+        else:
+            statements = connection.ops.sql_flush(no_style(), tables)
+        connection.ops.execute_sql_flush(statements)
+        identity.token_of(alias)
+
+
 @pytest.fixture(scope="session")
 def django_db_setup(database_server, django_test_environment, django_db_blocker):
     with django_db_blocker.unblock():
@@ -32,7 +50,8 @@ def django_db_setup(database_server, django_test_environment, django_db_blocker)
             connections.settings[alias].update(database_server.create(f"streams_{alias}"))
         for alias in connections:
             call_command("migrate", database=alias, run_syncdb=True, verbosity=0)
-    yield
+    with mock.patch.object(TransactionTestCase, "_fixture_teardown", empty_tables):
+        yield
     connections.close_all()
 
 
