@@ -1,6 +1,6 @@
 """Write, select and mark outbox rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
@@ -104,9 +104,11 @@ def first_unsent_after(alias: str, row_id: int) -> dict[str, int]:
     return dict(fetch_hot(connections[alias], f"{sql} AND state + 0 = {State.UNSENT:d} GROUP BY 1"))
 
 
-def select_states(alias: str, ids: Iterable[int]) -> dict[str, int]:
-    """By event ID."""
-    sql = f"SELECT event_id, state FROM {OUTBOX} WHERE id IN ({numbers(ids)})"
+def select_states(alias: str, ids: Collection[int]) -> dict[str, int]:
+    """By event ID. Others may come too: a range is quicker than a list that nearly fills it."""
+    low, high = min(ids), max(ids)
+    listed = "" if high - low < 2 * len(ids) else f" AND id IN ({numbers(ids)})"
+    sql = f"SELECT event_id, state FROM {OUTBOX} WHERE id BETWEEN {low:d} AND {high:d}{listed}"
     return dict(fetch_hot(connections[alias], sql))
 
 

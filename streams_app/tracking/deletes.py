@@ -14,7 +14,7 @@ from streams_app.core.chunks import in_chunks
 from streams_app.db.transactions import take_write_lock
 from streams_app.tracking import cascades
 from streams_app.tracking.capture import Capture, active_links, capturing
-from streams_app.tracking.rows import all_rows, lock_matching
+from streams_app.tracking.rows import all_rows, among, lock_matching
 
 Method = Callable[..., Any]
 
@@ -82,7 +82,7 @@ def in_one_go(original: Method) -> Method:
                     for link in active_links(self.model):
                         capture.watch_stored(link, self.model, pks, deleting=not link.through)
                     cascades.watch(capture, self.model, pks)
-                    count += original(rows.filter(pk__in=pks), using)
+                    count += original(rows.filter(among(self.model, "pk", pks)), using)
         return count
 
     return raw_delete

@@ -5,19 +5,18 @@ from typing import Any
 from uuid import UUID
 
 from django.db import connections, models
-from django.db.models import Model, QuerySet
+from django.db.models import Model, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
 from streams_app.db import orm_caches
-from streams_app.db.statements import fetch_hot, marks, numbers
+from streams_app.db.statements import fetch_hot, marks
 from streams_app.tracking.values import source_of
 
+_WORTH_BOUNDS = 20
 _VALUES = "/* values */"
-_PLAIN_KEYS = {
-    *(models.AutoField, models.BigAutoField, models.SmallAutoField),
-    *(models.IntegerField, models.BigIntegerField, models.PositiveIntegerField),
-    *(models.CharField, models.SlugField, models.TextField, models.UUIDField),
-}
+_NUMBERS: set[type] = {models.AutoField, models.BigAutoField, models.SmallAutoField}
+_NUMBERS |= {models.IntegerField, models.BigIntegerField, models.PositiveIntegerField}
+_PLAIN_KEYS = {*_NUMBERS, models.CharField, models.SlugField, models.TextField, models.UUIDField}
 
 
 def all_rows(model: type[Model], alias: str) -> QuerySet[Any]:
@@ -42,21 +41,36 @@ def lock_matching(rows: QuerySet[Any], where: str, params: Any) -> list[Any]:
     return list(locked(matching).values_list("pk", flat=True))
 
 
-class Selection:
-    """A query for the rows that have some values in one column, compiled once.
+def _key_field(model: Any, name: str) -> Any:
+    return source_of(model._meta.pk if name == "pk" else model._meta.get_field(name))
 
-    Building it anew takes Django longer than running it takes the database.
+
+def among(model: Any, name: str, values: Sequence[Any]) -> Q:
+    """Given only a long list, a planner would rather read the whole table, for every chunk."""
+    listed = Q((f"{name}__in", values))
+    is_number = type(_key_field(model, name)) in _NUMBERS and all(type(v) is int for v in values)
+    if len(values) < _WORTH_BOUNDS or not is_number:
+        return listed
+    low, high = min(values), max(values)
+    bounds = Q((f"{name}__gte", low), (f"{name}__lte", high))
+    return bounds if len(set(values)) == high - low + 1 else bounds & listed
+
+
+class Selection:
+    """A query for the rows that have some values in one column.
+
+    For a few values it is compiled once: building it takes Django longer than running it takes the
+    database.
     """
 
     def __init__(self, rows: QuerySet[Any], lookup: str) -> None:
-        self._rows, self._lookup = rows, f"{lookup}__in"
-        meta = rows.model._meta
-        field = source_of(meta.pk if lookup == "pk" else meta.get_field(lookup))
+        self._rows, self._lookup = rows, lookup
+        field = _key_field(rows.model, lookup)
         self._key = field if type(field) in _PLAIN_KEYS else None
         self._sql = ""
 
     def _compile(self) -> None:
-        rows = self._rows.filter(**{self._lookup: RawSQL(_VALUES, ())})
+        rows = self._rows.filter(**{f"{self._lookup}__in": RawSQL(_VALUES, ())})
         compiler = rows.query.get_compiler(rows.db)
         sql, params = compiler.as_sql()
         self._columns = [column for column, *_ in compiler.select]
@@ -66,14 +80,12 @@ class Selection:
         connection: Any = connections[self._rows.db]
         if self._key and not self._sql:
             self._compile()
-        params = self._key and [self._key.get_db_prep_value(v, connection) for v in values]
+        key = self._key if len(values) < _WORTH_BOUNDS else None
+        params = key and [key.get_db_prep_value(value, connection) for value in values]
         if not params or not all(map(_is_plain, params)):
-            return self._rows.filter(**{self._lookup: values})
-        if type(params[0]) is int:
-            found = fetch_hot(connection, self._sql.replace(_VALUES, numbers(params)))
-        else:
-            texts = list(map(str, params))
-            found = fetch_hot(connection, self._sql.replace(_VALUES, marks(len(texts))), texts)
+            return self._rows.filter(among(self._rows.model, self._lookup, values))
+        params = [value if type(value) is int else str(value) for value in params]
+        found = fetch_hot(connection, self._sql.replace(_VALUES, marks(len(params))), params)
         compiler, converters = self._converters(connection)
         return compiler.apply_converters(found, converters) if converters else found
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from django.core.exceptions import EmptyResultSet, FullResultSet
 from django.db import DatabaseError, transaction
-from django.db.models import Case, DateTimeField, ExpressionWrapper, Func, Subquery, Value, When
+from django.db.models import Case, DateTimeField, ExpressionWrapper, Func, Q, Subquery, Value, When
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Now
 from django.db.models.sql import Query, UpdateQuery
@@ -20,7 +20,7 @@ from streams_app.db.transactions import take_write_lock
 from streams_app.tracking.capture import Capture, capturing
 from streams_app.tracking.inserts import is_expression, unique_field_sets
 from streams_app.tracking.links import Link, tables_of
-from streams_app.tracking.rows import all_rows, lock_matching
+from streams_app.tracking.rows import all_rows, among, lock_matching
 
 _LARGE_EXPRESSION = 100
 _MOST_SQLITE_KEYS = 900
@@ -112,7 +112,7 @@ class CapturedUpdate:
                 self.query.order_by,
                 self.query.standard_ordering,
             )
-        query.add_filter(*(("pk__in", pks) if pks else ("pk__isnull", True)))
+        query.add_q(among(self.query.model, "pk", pks) if pks else Q(pk__isnull=True))
         if also is not None:
             query.where.add(also, AND)
         return query.get_compiler(self.alias).execute_sql(self.result_type)
