@@ -10,29 +10,30 @@ from benchmarks.rig import ROOT, Rig, install_peers
 from tools.database_servers import PostgreSQL
 from tools.redis_servers import RedisServer
 
-MEASURES = {
-    measure.__name__: measure
-    for measure in (
-        consumers.fast_disk,
-        consumers.slow_commits,
-        consumers.network,
-        consumers.threads,
-        consumers.batches,
-        consumers.features,
-        fairness.fairness,
-        pipeline.publishing,
-        pipeline.tracking,
-        pipeline.relaying,
-        pipeline.scaling,
-        pipeline.latency,
-        pipeline.large_tables,
-        pipeline.idling,
-        pipeline.auditing,
-        pipeline.other_databases,
-        pipeline.admin_pages,
-    )
-}
-"""Each runs its contenders once, and yields (figure, value)."""
+# Each measure runs its contenders once, and yields (figure, value).
+WITH_PEERS = (
+    consumers.fast_disk,
+    consumers.slow_commits,
+    consumers.network,
+    consumers.threads,
+    consumers.batches,
+    pipeline.publishing,
+    pipeline.tracking,
+    pipeline.relaying,
+    pipeline.latency,
+)
+ALONE = (
+    consumers.features,
+    fairness.fairness,
+    pipeline.scaling,
+    pipeline.large_tables,
+    pipeline.idling,
+    pipeline.auditing,
+    pipeline.other_databases,
+    pipeline.admin_pages,
+)
+"""Unless they are named, these run in the first round only."""
+MEASURES = {measure.__name__: measure for measure in (*WITH_PEERS, *ALONE)}
 
 
 def main() -> None:
@@ -53,8 +54,9 @@ def main() -> None:
 
         # Every round runs every contender, so that a noisy minute hits them all alike.
         for round_number in range(1, arguments.rounds + 1):
-            for name in arguments.measures or MEASURES:
-                for figure, value in MEASURES[name](rigs):
+            usual = MEASURES.values() if round_number == 1 else WITH_PEERS
+            for measure in [MEASURES[name] for name in arguments.measures] or usual:
+                for figure, value in measure(rigs):
                     rounds[figure].append(value)
                     print(f"round {round_number}: {figure} {report.number(value)}", flush=True)
     print(

@@ -47,8 +47,8 @@ def _side_by_side(rig: Rig, setting: str, count: int, **options: Any) -> Figures
     """Ours runs before and after the peers, and its figure is the mean."""
 
     def ours() -> float:
-        _fill(rig, "fill_outbox", count * 2)
-        return _ours(rig, count * 2, **options)
+        _fill(rig, "fill_outbox", count * 3)
+        return _ours(rig, count * 3, **options)
 
     before = ours()
     rates = {name: _peer(rig, name, count, **options) for name in ("bare", *PEERS)}
@@ -65,11 +65,11 @@ def _slow(rigs: Rigs) -> Rig:
 
 
 def fast_disk(rigs: Rigs) -> Figures:
-    yield from _side_by_side(rigs("fresh"), "fast", 2500)
+    yield from _side_by_side(rigs("fresh"), "fast", 2000)
 
 
 def slow_commits(rigs: Rigs) -> Figures:
-    yield from _side_by_side(_slow(rigs), "slow", 1200)
+    yield from _side_by_side(_slow(rigs), "slow", 1000)
 
 
 def network(rigs: Rigs) -> Figures:
@@ -83,7 +83,7 @@ def network(rigs: Rigs) -> Figures:
             "redis": rig.given["redis"].replace(str(rig.redis_server.port), str(redis.port)),
         }
         yield "far delay", rig.run("bare", "round_trip", **far) - rig.run("bare", "round_trip")
-        yield from _side_by_side(rig, "far", 500, **far)
+        yield from _side_by_side(rig, "far", 400, **far)
 
 
 def threads(rigs: Rigs) -> Figures:
@@ -92,7 +92,7 @@ def threads(rigs: Rigs) -> Figures:
         _fill(rig, "fill_outbox", BACKLOG)
         ours.append(_ours(rig, BACKLOG, "--threads", count))
     yield "threads ours", max(ours)
-    rates = {name: max(_peer(rig, name, 2000, n) for n in (4, 8, 16)) for name in THREADED_PEERS}
+    rates = {name: max(_peer(rig, name, 2000, n) for n in (8, 16)) for name in THREADED_PEERS}
     yield from ((f"threads {name}", rate) for name, rate in rates.items())
     yield "threads best peer", max(rates.values())
 

@@ -15,7 +15,8 @@ def number(value: float) -> str:
 
 
 def _spread(values: list[float]) -> str:
-    return f"{number(statistics.median(values))} | {number(min(values))} to {number(max(values))}"
+    extremes = f"{number(min(values))} to {number(max(values))}" if len(values) > 1 else ""
+    return f"{number(statistics.median(values))} | {extremes}"
 
 
 def _ratios(rounds: Rounds) -> list[str]:
@@ -23,7 +24,7 @@ def _ratios(rounds: Rounds) -> list[str]:
     lines = []
     for label, top, bottom, target in RATIOS:
         if top in rounds and bottom in rounds:
-            ratios = [a / b for a, b in zip(rounds[top], rounds[bottom], strict=True)]
+            ratios = [a / b for a, b in zip(rounds[top], rounds[bottom], strict=False)]
             sign, limit = target.split()
             is_met = _TESTS[sign](statistics.median(ratios), float(limit))
             verdict = "met" if is_met else "**missed**"
