@@ -2,6 +2,7 @@
 
 import html
 import re
+from dataclasses import make_dataclass
 
 import pytest
 from django.core.management import CommandError
@@ -31,16 +32,14 @@ def test_replay_and_discard_a_selection_or_a_filter(world, boss):
     assert "None of them" in follow(nothing)
     assert DeadLetter.objects.count() == 4
     act(boss, "deadletter/", "discard", [DeadLetter.objects.order_by("id").last().id])
-    assert "already been applied" not in act(boss, "deadletter/?q=+k1", "replay")
+    assert "overtaken" not in act(boss, "deadletter/?q=+k1", "replay")
     world.burst()
 
     def one_more_dies():
         publish_numbers(stream, [5], broken_until=str(fix.path))
         world.burst()
 
-    assert "too long ago to tell (for 2 of" in act(
-        boss, "deadletter/", "replay", between=one_more_dies
-    )
+    assert "2 events are overtaken" in act(boss, "deadletter/", "replay", between=one_more_dies)
     fix.open()
     world.burst()
     assert (world.effects(), DeadLetter.objects.count()) == ([4, 1], 3)
@@ -72,7 +71,7 @@ def test_dead_letters_on_another_database(world, boss):
     details = link(page(boss, "deadletter/?database=other"), "far<")
     edit = link(page(boss, details), "Edit and replay")
     assert "queued for replay" in follow(boss.post(edit, {"payload": '{"fails": 2}'}))
-    assert "Retries to cancel: 1" in act(boss, "failedevent/?database=other", "cancel")
+    assert "to the dead letters: 1" in act(boss, "failedevent/?database=other", "cancel")
     assert "queued for replay: 1" in act(boss, "deadletter/?database=other", "replay")
     world.burst()
     act(boss, "deadletter/?database=other", "discard")
@@ -244,3 +243,22 @@ def test_a_replay_that_nothing_could_run_is_refused(world, boss, now, reason):
     with pytest.raises(CommandError, match=reason):
         world.command("stream_dlq", "replay", "--all")
     assert DeadLetter.objects.count() == 1
+
+
+def test_a_failed_upgrade_shows_its_line_and_the_datas_version(world, boss):
+    Stream("s").publish("t", {})
+    world.forget_declarations()
+    stream = Stream("s")
+    kind = stream.event("t", version=2)(make_dataclass("Paid", [("currency", str)]))
+    stream.handler(kind, group="g")(print)
+
+    @stream.upgrade(kind, from_version=1)
+    def add_currency(data):
+        return {"currency": data["country"]}
+
+    world.burst()
+    row = DeadLetter.objects.get()
+    assert row.cause.endswith("in add_currency")
+    assert 'data["country"]' in row.traceback
+    assert "is in version 1" in page(boss, f"deadletter/{row.id}/edit/")
+    assert f"/{row.id}/change/" in page(boss, f"deadletter/?q={row.entry_id}")

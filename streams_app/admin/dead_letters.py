@@ -12,7 +12,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy
+from django.utils.translation import gettext_lazy, ngettext
 
 from streams_app.admin import failures, filters
 from streams_app.admin.base import actor, filters_of, show_row, show_time, way_back
@@ -33,10 +33,12 @@ State = FailedEvent.State
 
 def _order_warning(rows: Rows) -> dict[str, Any]:
     count = overtaken(rows).count()
-    text = _(
-        "Later events of the same key have already been applied, or it is too long ago to tell "
-        "(for %(count)s of these). "
-        "They are replayed only if you confirm that this may happen out of order."
+    text = ngettext(
+        "%(count)s event is overtaken: a later one of its key was applied, or it is too long ago "
+        "to tell. It is replayed only if you confirm that this may happen out of order.",
+        "%(count)s events are overtaken: later ones of their keys were applied, or it is too long "
+        "ago to tell. They are replayed only if you confirm that this may happen out of order.",
+        count,
     )
     return {"warning": text % {"count": f"{count:,}"}, "may_overtake": True} if count else {}
 
@@ -212,6 +214,7 @@ class DeadLetterAdmin(failures.FailureAdmin):
             _("Edit and replay %(event)s") % {"event": show_row(row)},
             payload=text,
             version=version,
+            upgrade=failures.upgrade_note(row),
             error=error,
             too_large=room is not None and len(text.encode()) + text.count("\n") + 2000 > room,
             next=details_url,

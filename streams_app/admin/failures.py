@@ -1,5 +1,6 @@
 """Retrying events, and what dead letters share with them."""
 
+import re
 from datetime import datetime
 from typing import Any, ClassVar
 
@@ -18,7 +19,7 @@ from streams_app.core.declarations import registry
 from streams_app.core.text import printable, shorten
 from streams_app.models import FailedEvent
 from streams_app.operations import actions, awaited, causes, payloads, waiting
-from streams_app.operations.selection import Rows
+from streams_app.operations.selection import Rows, about
 
 MOST_MESSAGES = 100
 FILTERS = (
@@ -50,6 +51,15 @@ def next_attempt(row: FailedEvent) -> str:
     return show_time(row.due_at)
 
 
+def upgrade_note(row: FailedEvent) -> str:
+    message = payloads.read(row.stream, row.entry())
+    declared = message and registry.options_of(row.stream).event_types.get(message.type)
+    if not (message and declared) or message.context.version >= declared.version:
+        return ""
+    text = _("This data is in version %(old)d, also after an edit. Workers upgrade it to %(new)d.")
+    return text % {"old": message.context.version, "new": declared.version}
+
+
 def _history(row: FailedEvent, notes: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Its attempts, and between them what operators decided."""
     lines = [note | {"time": datetime.fromisoformat(note["time"])} for note in notes]
@@ -67,6 +77,12 @@ class FailureAdmin(DecidingAdmin):
     @column(gettext_lazy("error"))
     def summary(self, row: FailedEvent) -> str:
         return shorten(payloads.error_line(row), 140)
+
+    def get_search_results(self, request: HttpRequest, queryset: Rows, search_term: str) -> Any:
+        """An entry that cannot be read has only its entry ID."""
+        if entry := re.fullmatch(r"\s*(?:entry )?([0-9]+-[0-9]+)\s*", search_term):
+            return queryset.filter(about(search_term) | Q(entry_id=entry[1])), False
+        return super().get_search_results(request, queryset, search_term)
 
     def describe(self, rows: Rows, count: int) -> dict[str, Any]:
         found = causes.variants(rows, shown=MOST_MESSAGES)
@@ -94,6 +110,7 @@ class FailureAdmin(DecidingAdmin):
             (_("Stored"), show_time(row.created_at)),
         ]
         message = payloads.read(row.stream, entry)
+        facts.append((_("Upgrade"), upgrade_note(row)))
         facts += context_facts(message.context, known) if message else []
         label = _("Data, as edited") if row.edited_fields else _("Data")
         values = [(label if message else _("Raw entry"), payloads.content(row.stream, entry))]
@@ -145,13 +162,15 @@ class RetryingAdmin(FailureAdmin):
         )
         return self.decide(request, rows, decision)
 
-    @admin.action(description=gettext_lazy("Cancel selected retries"), permissions=["cancel"])
+    @admin.action(
+        description=gettext_lazy("Move selected events to dead letters"), permissions=["cancel"]
+    )
     def cancel(self, request: HttpRequest, rows: Rows) -> HttpResponse:
         decision = Decision(
             name="cancel",
             operation=waiting.cancel_retries,
             question=_(
-                "Retries to cancel: %(count)s. They become dead letters, unless they are running. "
+                "Events to move to the dead letters: %(count)s. One that is running stays. "
                 "A dead letter may hold up its key until you replay or discard it."
             ),
             done=_("Events moved to the dead letters: %(count)s."),

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
+from django.utils.timezone import get_current_timezone_name
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
@@ -77,7 +78,12 @@ class ScheduledAdmin(OutboxAdmin, DecidingAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         schedules = [
-            (stream, schedule, show_time(schedule.next_tick), show_time(schedule.owed_since))
+            (
+                stream,
+                schedule,
+                f"{show_time(schedule.next_tick)} ({get_current_timezone_name()})",
+                show_time(schedule.owed_since),
+            )
             for stream, schedule in schedule_statuses()
             if request.GET.get("stream", stream) == stream
         ]

@@ -159,8 +159,8 @@ class TableAdmin(StreamsAdmin):
     def find_row(self, request: HttpRequest, row_id: int) -> Any:
         row = self.get_queryset(request).defer(None).filter(id=row_id).first()
         if row is None:
-            text = _("It is no longer among the %(rows)s. Its timeline shows what became of it.")
-            names = {"rows": self.opts.verbose_name_plural}
+            text = _("Number %(id)d is not among the %(rows)s now.")
+            names = {"id": row_id, "rows": self.opts.verbose_name_plural}
             self.message_user(request, text % names, messages.WARNING)
         return row
 

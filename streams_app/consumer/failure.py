@@ -34,6 +34,8 @@ class Failure:
         """`frames` stands in for the traceback of an error that was never raised."""
         if frames is None:
             frames = list(traceback.walk_tb(error.__traceback__))
+            if isinstance(error, InvalidEvent) and error.__cause__:  # An upgrade's or a decoder's.
+                frames += traceback.walk_tb(error.__cause__.__traceback__)
             text = "".join(traceback.format_exception(error)) if frames else ""
         else:
             text = "".join(traceback.StackSummary.extract(iter(frames)).format())

@@ -86,7 +86,8 @@ class Action:
 
     def add(self, count: int) -> None:
         record = records().filter(id=self._id)
-        record.update(count=F("count") + count, detail=self._names.under(self.detail))
+        left = "".join(f"\nNot changed: {printable(reason)}" for reason in self.left)
+        record.update(count=F("count") + count, detail=self._names.under(self.detail) + left)
         self.count += count
 
     def changed(self, events: Sequence[ActionSubject]) -> None:
@@ -102,6 +103,8 @@ class Action:
     def leave(self, reason: str, count: int = 1) -> None:
         if count:
             self.left[reason] += count
+            if self.left[reason] == count:
+                self.add(0)
 
 
 def rewrite(action_ids: Iterable[int]) -> None:

@@ -92,7 +92,9 @@ def replay(
     """Without `out_of_order`, those that were overtaken stay dead letters."""
     name = "replay out of order" if out_of_order else "replay"
     action = Action(actor, name, f"dead letters on {rows.db}")
-    rows, action.left = replayable(rows.filter(state=State.DEAD))
+    rows, refused = replayable(rows.filter(state=State.DEAD))
+    for reason, count in refused.items():
+        action.leave(reason, count)
     if not out_of_order:
         action.leave(were_overtaken(), overtaken(rows).count())
         rows = rows.exclude(Q(was_overtaken(rows.db), line=None))
@@ -140,6 +142,6 @@ def edit_and_replay(
 
 def edit_is_stale() -> str:
     return _(
-        "Someone else has changed this dead letter since you opened it. Your edit was not "
+        "This dead letter has changed since you opened the editor. Your edit was not "
         "applied. Look at what it is now, and open the editor again if need be."
     )

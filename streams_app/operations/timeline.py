@@ -53,8 +53,8 @@ def _of_stored(row: FailedEvent) -> Outcome:
         text = _("discarded by %(who)s") % who
     elif row.state == State.WAITING and row.first_dead_at and not row.attempts:
         text = _("replayed by %(who)s; waiting for a worker") % who
-    elif row.error:
-        text = f"{text}: {payloads.error_line(row)}"
+    elif row.error:  # Without a cause, it only says why the event waits.
+        text = f"{text}: {payloads.error_line(row)}" if row.cause else payloads.error_line(row)
     return Outcome(kind, text, row.updated_at, row)
 
 

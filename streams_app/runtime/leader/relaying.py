@@ -9,6 +9,7 @@ from streams_app.conf import get_settings
 from streams_app.core.declarations import registry
 from streams_app.db.aliases import candidate_aliases, has_writable_outbox, home_alias
 from streams_app.db.connections import close_connections
+from streams_app.outbox.notify import waker
 from streams_app.outbox.relay import Relay
 from streams_app.runtime.connections import ConnectionPool
 from streams_app.runtime.leader.housekeeping import Housekeeper
@@ -76,6 +77,7 @@ class Relaying:
         self.tasks = [one.task() for one in each]
         self._housekeeping_at = time.monotonic() + get_settings().housekeeping_every
         if registry.schedules():
+            waker.warned_of_no_relay = True  # A tick may come before our own relay listens.
             scheduler = Scheduler(heartbeat_pool, stop, burst=burst)
             self.tasks.append(Task("The scheduler", scheduler.step, stop))
         if not burst:
