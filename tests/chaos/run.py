@@ -121,6 +121,8 @@ def run(
         violations, recoveries, committed = _judge(system), _recoveries(system), system.committed()
     if only_crashes:
         violations["signalled twice"] = checker.signalled_twice(system.signals)
+        # A rewind mends it, but only a checkpoint that was not on the disk needs one.
+        violations["early checkpoints"] = recoveries["rewinds"]
     if committed < events:
         system.surprises.append(f"only {committed:,} events were committed")
     result = Result(
