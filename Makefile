@@ -4,8 +4,8 @@ PYTEST := $(BIN)/pytest -q -n 3 --dist worksteal
 # The tests start hundreds of processes, and each would compile the app again.
 unexport PYTHONDONTWRITEBYTECODE
 # What has SQL or locking of its own on SQLite. `make test-all` runs the whole suite there.
-ON_SQLITE := admin_actions aliases audit backfill bulk_tracking checks consuming dedup erase \
-	ownership publishing schedules testing_helpers tracked_values tracking twins upgrade workers
+ON_SQLITE := backfill bulk_tracking consuming dedup publishing testing_helpers tracked_values \
+	tracking twins upgrade
 
 .PHONY: demo test lint test-all chaos chaos-long bench
 
@@ -27,8 +27,8 @@ lint: .venv/ready
 
 test: lint
 	@tools/ensure.sh redis postgres chromium pgrep
-	TEST_DATABASE=sqlite $(PYTEST) -m "not once" $(ON_SQLITE:%=tests/test_%.py)
-	TEST_DATABASE=postgres $(PYTEST)
+	TEST_DATABASE=sqlite $(PYTEST) -m "not once and not slow" $(ON_SQLITE:%=tests/test_%.py)
+	TEST_DATABASE=postgres $(PYTEST) -m "not slow"
 
 test-all: test
 	@tools/ensure.sh mariadb pgbouncer

@@ -156,6 +156,7 @@ def test_a_group_is_not_owed_what_had_left_redis_before_it_began(world):
 
 
 @several_writers
+@pytest.mark.slow
 def test_no_false_alarm_under_load(world):
     world.configure(HOUSEKEEPING_EVERY=0.1)
     stream = world.declare(stream={"partitions": 2, "keep": 10})
@@ -205,6 +206,7 @@ def test_models_finds_raw_sql_and_repair_publishes_the_difference(world):
 
 
 @several_writers
+@pytest.mark.slow
 def test_models_raises_no_false_alarm_while_rows_are_written(world):
     def write():
         for n in range(150):

@@ -50,6 +50,7 @@ def test_default_retries_last_over_an_hour(streams):
 
 
 @pytest.mark.parametrize("handler", [{}, {"batch": 20}, {"atomic": False}])
+@pytest.mark.slow
 def test_an_outage_longer_than_all_attempts_makes_no_dead_letter(streams, handler):
     """It opens with no first success, closes on one, and does both again."""
     service = Service(max_attempts=3, **handler)
@@ -132,6 +133,7 @@ def test_in_an_unordered_group_the_events_of_one_key_open_it(streams):
     assert (streams.drain().dead, is_open()) == ([], True)
 
 
+@pytest.mark.slow
 def test_a_service_that_comes_and_goes_does_not_get_the_whole_backlog(streams):
     stream, successes, calls = Stream("s"), [], []
 
@@ -151,6 +153,7 @@ def test_a_service_that_comes_and_goes_does_not_get_the_whole_backlog(streams):
         assert len(calls) < 20
 
 
+@pytest.mark.slow
 def test_events_that_fail_while_others_succeed_use_up_their_attempts(streams):
     service = Service(max_attempts=3, backoff=[1])
     service.is_down, service.bad = False, set(range(60))
@@ -163,6 +166,7 @@ def test_events_that_fail_while_others_succeed_use_up_their_attempts(streams):
     assert DeadLetter.objects.count() == 60
 
 
+@pytest.mark.slow
 def test_obeying_retry_after_kills_no_healthy_event(streams):
     stream, allowance = Stream("s"), []
 
@@ -239,6 +243,7 @@ def test_events_parked_for_a_handler_that_a_release_has_changed_go_on(world):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_the_parcels_example_rides_out_an_outage_with_two_workers():
     result = run_outage(events=60, keys=30, outage=9)
     assert result.clean, result

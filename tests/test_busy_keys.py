@@ -21,6 +21,7 @@ def little_room(monkeypatch):
 
 
 @pytest.mark.parametrize(("workers", "hot_keys"), [(1, 1), (2, 1), (1, 3)])
+@pytest.mark.slow
 def test_a_cold_key_passes_4000_slow_events_of_hot_ones(world, workers, hot_keys):
     stream = world.declare(function="take_20_ms")
     publish_numbers(stream, range(4000), keys=hot_keys)
@@ -153,6 +154,7 @@ def test_a_queue_moves_on_after_its_rows_were_released_behind_a_long_handler(
 
 
 @on_postgres
+@pytest.mark.slow
 def test_workers_that_wait_for_a_hot_key_ask_little_of_redis(world, own_redis):
     """Each command inside a script counts, so this would show a scan of the others' entries."""
     stream = Stream("s")

@@ -29,6 +29,7 @@ def connections_open():
     return run_sql("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'worker'")[0]
 
 
+@pytest.mark.slow
 def test_120_groups_are_served_on_ten_connections(world):
     for number in range(40):
         streams = [world.declare(f"s{number}", group) for group in "abc"]

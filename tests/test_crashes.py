@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from streams_app.models import DeadLetter, FailedEvent, Lease, ProcessedEvent
 from tests.world import publish_numbers, several_writers
 from tools.processes import wait_for
@@ -59,12 +61,14 @@ def test_an_event_that_kills_workers_is_isolated_and_its_neighbours_are_not_blam
     assert world.effects("bystander", "attempt") == [1] * 21
 
 
+@pytest.mark.slow
 def test_an_on_dead_that_kills_workers_is_given_up(world):
     world.declare(max_attempts=1, on_dead=True).publish("t", {"fails": 9, "on_dead_crashes": True})
     assert len(run_until_it_survives(world)) == 4
     assert "on_dead also ended its process" in DeadLetter.objects.get().error
 
 
+@pytest.mark.slow
 def test_in_a_burst_a_handler_past_its_timeout_ends_the_process_and_uses_an_attempt(world):
     world.declare(timeout=0.5, max_attempts=2, on_dead=True).publish("t", world.latch().data)
     assert run_until_it_survives(world) == [70, 70]
@@ -80,6 +84,7 @@ def test_a_handler_that_hangs_inside_the_log_still_ends_the_process(world):
 
 
 @several_writers
+@pytest.mark.slow
 def test_the_database_ends_a_frozen_workers_transaction(world):
     world.configure(CLAIM_AFTER=1)
     stream, latch = world.declare(timeout=2), world.latch()

@@ -167,6 +167,7 @@ def test_the_second_of_two_editors_is_told(world, boss):
     assert payloads.content("s", DeadLetter.objects.get().entry())["n"] == 1
 
 
+@pytest.mark.slow
 def test_a_payload_of_900_kb_can_be_edited(world, boss):
     data = {"fails": 1, "token": "a-secret", "rows": [[[[[[["/" * 25]]]]]] for _ in range(22_000)]}
     world.declare(max_attempts=1).publish("t", data)

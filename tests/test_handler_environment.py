@@ -236,6 +236,7 @@ print("counted", counts)
 
 @pytest.mark.once
 @pytest.mark.parametrize("cache", ["cachalot", "cacheops"])
+@pytest.mark.slow
 def test_an_orm_cache_never_holds_our_tables(world, own_redis, cache):
     world.declare()
     cached = {

@@ -134,6 +134,7 @@ def test_only_departed_consumers_with_nothing_pending_are_removed(world):
 
 
 @pytest.mark.parametrize("burst", [True, False])
+@pytest.mark.slow
 def test_a_redis_that_is_full_of_acknowledged_entries_heals(world, own_redis, burst):
     own_redis.call("CONFIG", "SET", "maxmemory", "8mb")
     publish_numbers(world.declare(batch=100), range(2000), keys=5, text="x" * 10_000)

@@ -37,6 +37,7 @@ def test_another_database_runs_nothing(world, command):
     assert (world.effects(), world.effects(using="other")) == (list(range(5)), [])
 
 
+@pytest.mark.slow
 def test_adopting_a_group_back_recovers_what_the_other_database_took(world):
     stream = world.declare()
     publish_numbers(stream, range(3))
@@ -70,6 +71,7 @@ def test_a_running_worker_lets_go_of_a_group_that_is_adopted_and_serves_the_othe
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_copied_or_deleted_sqlite_file(world, tmp_path):
     world.declare()
     world.declare(group="h")
@@ -89,6 +91,7 @@ def test_a_copied_or_deleted_sqlite_file(world, tmp_path):
 
 
 @on_postgres
+@pytest.mark.slow
 def test_a_clone_is_refused_while_the_original_works_and_takes_over_once_it_has_failed(world):
     world.declare()
     with PostgreSQL() as original:

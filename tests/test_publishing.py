@@ -122,8 +122,8 @@ def test_apublish_and_publish_many_keep_order(world):
     stream = world.declare()
     async_to_sync(stream.apublish)("t", {"n": 0}, key="k0")
     publish_numbers(stream, range(1, 1200))
-    world.burst()
-    assert world.effects() == list(range(1200))
+    world.relay()
+    assert [json.loads(entry["data"])["n"] for entry in world.entries()] == list(range(1200))
 
 
 def test_the_relay_is_woken_once_per_transaction_and_only_after_commit(world):

@@ -12,6 +12,7 @@ LARGE = "x" * 500_000
 
 
 @pytest.mark.parametrize("source", ["new", "after small ones", "released", "stored"])
+@pytest.mark.slow
 def test_a_batch_of_large_events_holds_a_few_megabytes(world, source):
     stream, sizes, numbers = Stream("s"), [], []
 

@@ -27,6 +27,7 @@ def get(port, path):
 
 
 @pytest.mark.parametrize("handler", [{}, {"batch": 5}, {"atomic": False}])
+@pytest.mark.slow
 def test_a_handler_that_always_hangs_is_a_dead_letter_and_restarts_no_other(world, handler):
     long_job, hang = world.latch(), world.latch()
     jobs, quick = world.declare("jobs", "job"), world.declare("quick", "quick")
@@ -158,6 +159,7 @@ def test_children_die_with_their_supervisor(world):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_metrics_add_up_over_children_and_outlive_them(world):
     stream, port = world.declare(function="take_20_ms"), free_port()
     worker = world.worker("--processes", 2, "--listen", port)

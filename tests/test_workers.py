@@ -69,6 +69,7 @@ def test_a_slow_group_delays_neither_another_nor_the_relay(world):
     assert world.effects() == []
 
 
+@pytest.mark.slow
 def test_names_are_stable_and_never_shared(world):
     world.configure(CLAIM_AFTER=5)
     world.declare()
@@ -98,6 +99,7 @@ def test_a_restart_of_redis_is_ridden_out_quietly(world, own_redis):
 
 
 @on_postgres
+@pytest.mark.slow
 def test_a_restart_of_the_database_uses_no_attempt(world, database_server):
     stream, latch = world.declare(max_attempts=1), world.latch()
     publish_numbers(stream, [0], **latch.data)
