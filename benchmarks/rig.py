@@ -128,6 +128,7 @@ class Rig:
         query += "AND tablename !~ '^(auth_|django_(admin|content|migr|sess)|pgqueuer)'"
         tables = [name for (name,) in self.database.execute(query) if name not in keep]
         self.database.execute(f"TRUNCATE {', '.join(tables)} RESTART IDENTITY")
+        self.database.execute("DROP SCHEMA IF EXISTS dbos CASCADE")  # It would resume old work.
         self.redis.flushall()
         self.log.write_text("")
 
