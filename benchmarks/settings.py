@@ -19,6 +19,7 @@ CELERY_OUTBOX_APP = "benchmarks.contenders.celery_outbox.app"
 JAIMINHO_CONFIG = {"PUBLISH_STRATEGY": "keep-order"}
 
 if "django.contrib.admin" in INSTALLED_APPS:
-    from example_project.settings import MIDDLEWARE, ROOT_URLCONF, STATIC_URL, TEMPLATES  # noqa: F401
+    from example_project.settings import MIDDLEWARE, STATIC_URL, TEMPLATES  # noqa: F401
 
+    ROOT_URLCONF = "benchmarks.urls"
     ALLOWED_HOSTS = ["testserver"]
