@@ -82,12 +82,6 @@ class DeadLetterAdmin(failures.FailureAdmin):
     actions = ("replay", "discard")
     button_labels = {"replay": gettext_lazy("Replay"), "discard": gettext_lazy("Discard")}
 
-    def has_replay_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, "replay")
-
-    def has_discard_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, "discard")
-
     def get_urls(self) -> list[URLPattern]:
         return [
             self.route("causes/", self._causes_view, "causes"),

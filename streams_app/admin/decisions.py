@@ -47,6 +47,20 @@ class Decision:
 class DecidingAdmin(TableAdmin):
     changed_column = "updated_at"
 
+    # Django looks these up for the `permissions` of an action.
+
+    def has_run_permission(self, request: HttpRequest) -> bool:
+        return self.may(request, "run")
+
+    def has_cancel_permission(self, request: HttpRequest) -> bool:
+        return self.may(request, "cancel")
+
+    def has_replay_permission(self, request: HttpRequest) -> bool:
+        return self.may(request, "replay")
+
+    def has_discard_permission(self, request: HttpRequest) -> bool:
+        return self.may(request, "discard")
+
     def decide(self, request: HttpRequest, rows: Rows, decision: Decision) -> HttpResponse:
         back, as_of = way_back(request, request.get_full_path()), request.POST.get("as_of", "")
         if not as_of.isdecimal() or len(as_of) > 18:

@@ -96,7 +96,7 @@ class FailureAdmin(DecidingAdmin):
         return [(_("Next attempt"), next_attempt(row)), (_("Held up"), " ".join(blocked))]
 
     def details(self, request: HttpRequest, row: FailedEvent) -> dict[str, Any]:
-        errors, entry, known = payloads.errors(row), row.entry(), payloads.secrets_of_row(row)
+        errors, entry, known = payloads.errors(row), row.entry(), row.secrets()
         facts = [
             *self.status_facts(row),
             (_("Group"), registry.label(row.stream, row.group)),
@@ -134,12 +134,6 @@ class RetryingAdmin(FailureAdmin):
         "run_now": gettext_lazy("Run now"),
         "cancel": gettext_lazy("Move to dead letters"),
     }
-
-    def has_run_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, "run")
-
-    def has_cancel_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, "cancel")
 
     def get_queryset(self, request: HttpRequest) -> Rows:
         return super().get_queryset(request).filter(state=FailedEvent.State.WAITING)

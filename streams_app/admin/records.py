@@ -70,12 +70,6 @@ class ScheduledAdmin(OutboxAdmin, DecidingAdmin):
     actions = ("run_now", "cancel")
     button_labels = {"run_now": gettext_lazy("Send now"), "cancel": gettext_lazy("Cancel event")}
 
-    def has_run_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, "run")
-
-    def has_cancel_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, "cancel")
-
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         schedules = [
             (

@@ -82,7 +82,5 @@ def _place(frame: FrameType, line: int, handler_package: str) -> str:
 
 
 def _secrets(delivery: Delivery) -> Secrets:
-    """An edit may have replaced a secret, and left a copy of it elsewhere."""
-    row, stream = delivery.row, delivery.group.stream
-    before = codec.secrets_of(stream, row.original_entry()) if row and row.edited_fields else ()
-    return codec.secrets_of(stream, delivery.entry).union(before)
+    own = codec.secrets_of(delivery.group.stream, delivery.entry)
+    return own | delivery.row.secrets() if delivery.row and delivery.row.edited_fields else own

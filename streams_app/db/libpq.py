@@ -42,7 +42,7 @@ def is_possible(connection: Any) -> bool:
 
 def execute(connection: Any, sql: str, params: Params) -> int:
     """Return the number of rows affected. `sql` may hold several statements."""
-    return sum([result.command_tuples or 0 for result in _run(connection, sql, params)])
+    return _rows_affected(_run(connection, sql, params))
 
 
 def run_script(connection: Any, sql: str, params: Params, *, must_succeed: int) -> int | None:
@@ -50,6 +50,10 @@ def run_script(connection: Any, sql: str, params: Params, *, must_succeed: int) 
     results = _run(connection, sql, params, must_succeed)
     if results[-1].status not in (_COMMAND_OK, _TUPLES_OK):
         return None
+    return _rows_affected(results)
+
+
+def _rows_affected(results: list[Any]) -> int:
     return sum([result.command_tuples or 0 for result in results])
 
 

@@ -4,8 +4,10 @@ from typing import Any, ClassVar
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from streams_app.core.codec import load_fields
+from streams_app.core.codec import load_fields, secrets_of
+from streams_app.core.declarations import registry
 from streams_app.core.entries import Entry
+from streams_app.core.masking import Secrets
 from streams_app.models.fields import InstantField, tenant_field
 
 
@@ -162,6 +164,12 @@ class FailedEvent(models.Model):
 
     def entry(self) -> Entry:
         return Entry(self.partition, self.entry_id, load_fields(self.edited_fields or self.fields))
+
+    def secrets(self) -> Secrets:
+        """An edit may have replaced a secret, and left a copy of it elsewhere."""
+        stream = registry.options_of(self.stream)
+        before = secrets_of(stream, self.original_entry()) if self.edited_fields else ()
+        return secrets_of(stream, self.entry()).union(before)
 
     def attempt_history(self) -> list[dict[str, Any]]:
         return list(json.loads(self.history))

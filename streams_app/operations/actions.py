@@ -10,7 +10,7 @@ from streams_app.core import clock
 from streams_app.core.declarations import registry
 from streams_app.core.hashing import hash64
 from streams_app.core.message import Message
-from streams_app.core.text import printable, shorten
+from streams_app.core.text import first_line, printable, shorten
 from streams_app.db.aliases import home_alias
 from streams_app.models import ActionSubject, OperatorAction
 
@@ -111,7 +111,7 @@ def rewrite(action_ids: Iterable[int]) -> None:
     """After some of their subjects were erased."""
     for record in records().filter(id__in=action_ids):
         (names := _Names()).add(subjects().filter(action_id=record.id).order_by("id").iterator())
-        record.detail = names.under(record.detail.partition("\n")[0])
+        record.detail = names.under(first_line(record.detail))
         record.save(update_fields=["detail"])
 
 

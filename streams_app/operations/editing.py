@@ -81,7 +81,7 @@ class Editor:
 
     @classmethod
     def of(cls, row: FailedEvent) -> "Editor":
-        return cls(row.stream, row.entry(), payloads.secrets_of_row(row))
+        return cls(row.stream, row.entry(), row.secrets())
 
     def _hide(self, value: Any) -> tuple[Any, dict[int, Hidden]]:
         """Each secret gets a number, which goes with it when list items move or are deleted."""

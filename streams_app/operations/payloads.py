@@ -51,14 +51,9 @@ def secrets_of(stream: str, entry: Entry) -> Secrets:
     return codec.secrets_of(registry.options_of(stream), entry)
 
 
-def secrets_of_row(row: FailedEvent) -> Secrets:
-    before = secrets_of(row.stream, row.original_entry()) if row.edited_fields else ()
-    return secrets_of(row.stream, row.entry()).union(before)
-
-
 def error_line(row: FailedEvent) -> str:
     """Masked again, since an earlier release or other settings may have stored it."""
-    return first_line(mask(row.error, secrets_of_row(row))) if row.error else ""
+    return first_line(mask(row.error, row.secrets())) if row.error else ""
 
 
 class Errors(NamedTuple):
@@ -69,7 +64,7 @@ class Errors(NamedTuple):
 
 def errors(row: FailedEvent) -> Errors:
     """Masked, as in `error_line`."""
-    known = secrets_of_row(row)
+    known = row.secrets()
     history = [note | {"text": mask(note["text"], known)} for note in row.attempt_history()]
     return Errors(mask(row.error, known), mask(row.traceback, known), history)
 

@@ -147,7 +147,7 @@ class Command(StreamsCommand):
                 yield from DeadLetter.objects.using(rows.db).filter(id__in=ids).order_by("id")
 
     def _record(self, row: DeadLetter) -> dict[str, Any]:
-        known = payloads.secrets_of_row(row)
+        known = row.secrets()
 
         def reveal(value: Any) -> Any:
             return value if self.options["unmasked"] else mask(value, known)
