@@ -1,5 +1,6 @@
 """Private server processes on loopback, for the demo, the tests and the benchmark."""
 
+import atexit
 import os
 import pwd
 import shutil
@@ -22,6 +23,8 @@ _FOLDERS = (
     "/usr/local/opt/postgresql*/bin",
     "/usr/sbin",
 )
+_reservations: list[socket.socket] = []
+atexit.register(lambda: [reservation.close() for reservation in _reservations])
 
 
 def program(name: str) -> str:
@@ -38,15 +41,23 @@ def children_of(pid: int) -> list[int]:
 
 
 def free_port() -> int:
-    """From below the ephemeral range, so that no client takes it while its server restarts."""
+    """A port that no other call, in any process, returns while this process lives.
+
+    A server binds its port later, and lets go of it while it restarts. So the UDP port of the
+    same number is held as a reservation, and the number is below any that clients are given.
+    """
     while True:
-        port = SystemRandom().randrange(12_000, 32_000)
-        with socket.socket() as probe:
-            try:
+        port = SystemRandom().randrange(10_000, 16_000)
+        reservation = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            reservation.bind((HOST, port))
+            with socket.socket() as probe:
                 probe.bind((HOST, port))
-            except OSError:
-                continue
-        return port
+        except OSError:
+            reservation.close()
+        else:
+            _reservations.append(reservation)
+            return port
 
 
 def wait_for(condition: Callable[[], T], what: object = "a condition", seconds: float = 30) -> T:
