@@ -91,10 +91,11 @@ def stamped(messages: Sequence[Message], trace: Mapping[str, Any]) -> Sequence[M
 
     def stamp(message: Message) -> Message:
         if (own := message.context) is NO_CONTEXT:
-            return message if shared is NO_CONTEXT else message._replace(context=shared)
+            return message._replace(context=shared)
         context = _with_headers(shared, own.headers) if own.headers else shared
         return message._replace(
             context=context._replace(version=own.version, for_group=own.for_group)
         )
 
-    return list(map(stamp, messages))
+    is_plain = shared is NO_CONTEXT
+    return [m if is_plain and m.context is NO_CONTEXT else stamp(m) for m in messages]

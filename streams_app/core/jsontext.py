@@ -1,5 +1,6 @@
 """JSON as events hold it: strict, compact, ASCII, and of limited depth."""
 
+from json.encoder import c_make_encoder  # type: ignore[attr-defined]
 import base64
 import json
 from datetime import date, datetime, time, timedelta
@@ -37,10 +38,13 @@ def plain_binary(value: bytes | memoryview) -> str:
     return base64.b64encode(value).decode()
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=plain_value).encode
-_encode_sorted = json.JSONEncoder(
-    separators=(",", ":"), allow_nan=False, sort_keys=True, check_circular=False
-).encode
+def _encoder(seen: dict[int, Any] | None, sort_keys: bool) -> Any:
+    """What `json.dumps` uses. Its way there takes longer than encoding a small event does."""
+    text = json.encoder.encode_basestring_ascii
+    return c_make_encoder(seen, plain_value, text, None, ":", ",", sort_keys, False, False)
+
+
+_encode_sorted = _encoder(None, True)
 
 
 def _refuse_constant(name: str) -> None:
@@ -52,7 +56,7 @@ _decoder = json.JSONDecoder(parse_constant=_refuse_constant)
 
 def encode_json(data: Any) -> str:
     try:
-        text = _encode(data)
+        text = "".join(_encoder({}, False)(data, 0))
     except (TypeError, ValueError, RecursionError) as error:
         reason = "NaN and infinity are not JSON" if "Out of range" in str(error) else error
         raise InvalidEvent(f"The event's data cannot be encoded: {reason}.") from error
@@ -63,7 +67,7 @@ def encode_json(data: Any) -> str:
 def canonical_json(data: Any) -> str:
     """The same text for the same data, however its producer ordered or spaced it."""
     try:
-        return _encode_sorted(data)
+        return "".join(_encode_sorted(data, 0))
     except ValueError as error:
         raise InvalidEvent("The entry's data holds a number too large for a float.") from error
 
@@ -82,7 +86,7 @@ def parse_json(text: str, name: str) -> Any:
 
 def _check_depth(text: str, data: Any, what: str) -> None:
     """Everything that walks data by recursion, here and in handlers, relies on this limit."""
-    if text.count("{") + text.count("[") <= MAX_DEPTH:
+    if len(text) <= 2 * MAX_DEPTH or text.count("{") + text.count("[") <= MAX_DEPTH:
         return
     level = [data]
     for _ in range(MAX_DEPTH + 1):

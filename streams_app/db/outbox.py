@@ -21,8 +21,8 @@ LEASE = Lease._meta.db_table
 State = OutboxEvent.State
 LARGE_PAYLOAD = 4096
 _INSERTED = (
-    f"{' '.join(Stored._fields)} stream tenant created_at partitions "
-    "key_hash business_hash correlation_hash state partition position"
+    f"{' '.join(Stored._fields)} tenant correlation_hash stream created_at partitions "
+    "key_hash business_hash state partition position"
 )
 _SENT_THROUGH = f"COALESCE((SELECT sent_through FROM {LEASE} WHERE name = 'relay'), 0)"
 

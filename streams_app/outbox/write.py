@@ -15,7 +15,7 @@ from streams_app.core.declarations import StreamOptions
 from streams_app.core.hashing import hash64
 from streams_app.core.ids import clean_id, new_event_id
 from streams_app.core.jsontext import encode_json
-from streams_app.core.message import MAX_DATA, Message, Stored
+from streams_app.core.message import MAX_DATA, NO_CONTEXT, Message, Stored
 from streams_app.db import aliases
 from streams_app.db.clock import database_now
 from streams_app.db.outbox import insert_outbox
@@ -79,7 +79,7 @@ def new_message(
     previous: Any = None,
     generate_from_key: bool = False,
 ) -> Message:
-    event_id = new_event_id()
+    event_id = new_event_id(now := clock.now())
     if not isinstance(event_type, str):
         raise InvalidEvent(f"type must be a string, not {type(event_type).__name__}.")
     fact = event_id if business_id is None else clean_id(business_id, "business_id")
@@ -97,15 +97,24 @@ def new_message(
         clean_id(event_type, "type"),
         entity,
         f"{entity}:{event_id}" if generate_from_key else fact,
-        clock.now(),
+        now,
         data_text,
         previous_text,
         get_settings().source,
     )
 
 
+def _context_columns(message: Message) -> tuple[Any, ...]:
+    chain = message.context.correlation_id
+    return (*message.stored()[7:], message.tenant, hash64(chain) if chain else None)
+
+
+_NO_CONTEXT_COLUMNS = _context_columns(Message("", "", "", "", 0, ""))
+
+
 def _payload_size(row: tuple[Any, ...]) -> int:
-    return sum(map(len, _TEXTS(row)))
+    data, previous, attributes = _TEXTS(row)
+    return len(data) + len(previous) + len(attributes)
 
 
 def _versioned(stream: StreamOptions, message: Message) -> Message:
@@ -142,17 +151,14 @@ def insert(
 def store(
     alias: str, stream: StreamOptions, messages: Sequence[Message], scheduled: Container[str] = ()
 ) -> None:
-    now = clock.now()
-    rows = []
+    now, name, partitions, rows = clock.now(), stream.name, stream.partitions, []
     for message in messages:
-        key_hash, chain = hash64(message.key), message.context.correlation_id
-        business_hash = (
-            key_hash if message.business_id == message.key else hash64(message.business_id)
-        )
-        hashes = (key_hash, business_hash, hash64(chain) if chain else None)
+        key, business_id = message.key, message.business_id
+        key_hash = hash64(key)
+        business_hash = key_hash if business_id == key else hash64(business_id)
+        own = _NO_CONTEXT_COLUMNS if message.context is NO_CONTEXT else _context_columns(message)
         place = (_SCHEDULED, 0, message.time) if message.id in scheduled else (_UNSENT, 0, 0)
-        about = (stream.name, message.tenant, now, stream.partitions)
-        rows.append((*message.stored(), *about, *hashes, *place))
+        rows.append(message[:7] + own + (name, now, partitions, key_hash, business_hash) + place)
     if (published := handler_published.get()) is not None:
         published.add(stream.name)
     connection = connections[alias]

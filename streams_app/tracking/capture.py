@@ -1,7 +1,7 @@
 """Compare tracked rows before and after a write, and publish the difference in its transaction."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from itertools import product
 from typing import Any
@@ -77,8 +77,9 @@ class Capture:
     def watch(self, link: Link, values: Iterable[Any], *, deleting: bool = False) -> None:
         """Lock these rows and remember them. The lock also fixes the order of their events."""
         rows = link.tracker.read(self.alias, link.lookup, self.expect(link, values), lock=True)
+        before = self._before[link.tracker]
         for pk, row in rows.items():
-            self._before[link.tracker].setdefault(pk, row)
+            before.setdefault(pk, row)
         if deleting:
             self._being_deleted.setdefault(link.tracker, set()).update(rows)
 
@@ -122,8 +123,9 @@ class Capture:
 
 
 def _is_set(value: Any) -> bool:
-    parts = value if isinstance(value, tuple) else (value,)
-    return not any(part is None or hasattr(part, "resolve_expression") for part in parts)
+    if isinstance(value, tuple):
+        return all(map(_is_set, value))
+    return value is not None and not hasattr(value, "resolve_expression")
 
 
 def publish_open_captures() -> None:
@@ -149,7 +151,8 @@ def capturing(alias: str) -> Iterator[Capture]:
     connection = connections[alias]
     capture = Capture(alias)
     failure = None
-    with _around_nested_write(), transaction.atomic(using=alias, savepoint=False):
+    nesting = _around_nested_write() if _open.get() else nullcontext()
+    with nesting, transaction.atomic(using=alias, savepoint=False):
         take_write_lock(connection)
         token = _open.set((*_open.get(), capture))
         try:

@@ -23,19 +23,22 @@ def row_message(
 
     So any value may be left out but those being `written`.
     """
-    parts, omitted = {"data": dict(data), "previous": dict(previous or {})}, list[str]()
+    shown, old = data, previous
+    omitted: list[str] = []
     while True:
-        shown = {**parts["data"], OMITTED: omitted} if omitted else data
-        old = None if previous is None else parts["previous"]
         try:
             return new_message(event_type, shown, key=key, previous=old, generate_from_key=True)
         except InvalidEvent:
+            if not omitted:
+                parts = {"data": dict(data), "previous": dict(previous or {})}
             spare = [("data", name) for name in parts["data"] if name not in written]
             if not (spare := [*spare, *(("previous", name) for name in parts["previous"])]):
                 raise
         part, name = max(spare, key=lambda place: _bulk(parts[place[0]][place[1]]))
         del parts[part][name]
         omitted.append(f"{part}.{name}")
+        shown = {**parts["data"], OMITTED: omitted}
+        old = None if previous is None else parts["previous"]
 
 
 def _bulk(value: Any) -> int:

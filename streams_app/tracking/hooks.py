@@ -82,7 +82,8 @@ def _hook_saves(model: Any) -> None:
         links = [] if raw or outermost is not model else active_links(type(self), update_fields)
         if not links:
             return original(self, **options)
-        _share_keys_with_parents(self)
+        if self._meta.parents:
+            _share_keys_with_parents(self)
         with capturing(alias) as capture:
             for link in links:
                 if link.through and self.pk is not None:

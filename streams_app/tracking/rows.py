@@ -48,7 +48,7 @@ def _key_field(model: Any, name: str) -> Any:
 def among(model: Any, name: str, values: Sequence[Any]) -> Q:
     """Given only a long list, a planner would rather read the whole table, for every chunk."""
     listed = Q((f"{name}__in", values))
-    is_number = type(_key_field(model, name)) in _NUMBERS and all(type(v) is int for v in values)
+    is_number = type(_key_field(model, name)) in _NUMBERS and {*map(type, values)} == {int}
     if len(values) < _WORTH_BOUNDS or not is_number:
         return listed
     low, high = min(values), max(values)
@@ -76,8 +76,7 @@ class Selection:
         self._columns = [column for column, *_ in compiler.select]
         self._sql, self._key = sql, None if params else self._key
 
-    def read(self, values: Sequence[Any]) -> Iterable[Sequence[Any]]:
-        connection: Any = connections[self._rows.db]
+    def read(self, connection: Any, values: Sequence[Any]) -> Iterable[Sequence[Any]]:
         if self._key and not self._sql:
             self._compile()
         key = self._key if len(values) < _WORTH_BOUNDS else None

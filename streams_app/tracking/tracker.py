@@ -1,6 +1,6 @@
 """Turn a tracked model's rows, before and after a write, into events."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from streams_app.errors import InvalidEvent
 from streams_app.tracking.fitting import row_message
 from streams_app.tracking.keys import Key, stored_field
 from streams_app.tracking.rows import Selection, all_rows, in_key_order, locked
-from streams_app.tracking.values import Converted, differs, is_converted, plain
+from streams_app.tracking.values import SIMPLE, Converted, differs, is_converted, plain
 
 Condition = Mapping[str, Any] | Callable[[dict[str, Any]], object]
 
@@ -113,7 +113,7 @@ class Tracker:
     # Reading
 
     @cached_property
-    def _selection(self) -> tuple[list[Any], dict[str, int], int]:
+    def _selection(self) -> tuple[list[Any], list[tuple[str, int]], int]:
         """What to select, with the place in it of each field and of the key."""
         wanted = {
             name: self.converted[name].select(F(name)) if name in self.converted else name
@@ -123,7 +123,7 @@ class Tracker:
         columns = list(dict.fromkeys(["pk", key := self.key.select(), *wanted.values()]))
         return (
             columns,
-            {name: columns.index(one) for name, one in wanted.items()},
+            [(name, columns.index(one)) for name, one in wanted.items()],
             columns.index(key),
         )
 
@@ -138,16 +138,17 @@ class Tracker:
             ordered = in_key_order(all_rows(self.model, alias)).values_list(*columns)
             query = Selection(locked(ordered) if lock else ordered, lookup)
             self._queries[alias, lookup, lock] = query
-        connection, converted, key_of = connections[alias], self.converted, self.key.text
+        connection, key_of = connections[alias], self.key.text
         rows: dict[Any, Row] = {}
         for chunk in in_chunks(values):
-            found = {}
-            for row in query.read(chunk):
-                own, raw = {name: row[place] for name, place in places.items()}, {}
-                for name, conversion in converted.items():
+            found = {
+                row[0]: Row(key_of(row[0], row[key_place], connection), {n: row[p] for n, p in places}, {})
+                for row in query.read(connection, chunk)
+            }
+            for name, conversion in self.converted.items():
+                for _, own, raw in found.values():
                     raw[name] = own[name]
                     own[name] = conversion.python(raw[name], connection)
-                found[row[0]] = Row(key_of(row[0], row[key_place], connection), own, raw)
             for name, field in self.many_to_many.items() if found else ():
                 self._read_members(alias, name, field, found)
             rows.update(found)
@@ -173,34 +174,44 @@ class Tracker:
         return plain(row.values[name])
 
     def data_of(self, row: Row) -> dict[str, Any]:
+        """Not to be changed, since it may be the row's own."""
+        if not row.raw and SIMPLE.issuperset(map(type, row.values.values())):
+            return row.values
         return {name: self.published(row, name) for name in row.values}
 
     def changed(self, before: Row, after: Row) -> list[str]:
+        old, raw = before.values, after.raw
         return [
             name
             for name, value in after.values.items()
-            if (name not in after.raw or differs(before.raw[name], after.raw[name]))
-            and differs(before.values[name], value)
+            if (name not in raw or differs(before.raw[name], raw[name]))
+            and differs(old[name], value)
         ]
+
+    @cached_property
+    def _types(self) -> tuple[str, ...]:
+        return tuple(map(self.type_of, ["created", "updated", "deleted"]))
 
     def messages(self, before: Row | None, after: Row | None) -> list[Message]:
         row, previous = after or before, None
         if row is None:
             return []
+        created, updated, deleted = self._types
+        written: Collection[str]
         if before and after:
-            if not (changed := self.changed(before, after)):
+            if not (written := self.changed(before, after)):
                 return []
-            previous = {n: self.published(before, n) for n in changed if n not in self.no_previous}
-        change = "deleted" if after is None else "created" if before is None else "updated"
-        types = [self.type_of(change)]
-        if after:
+            types = [updated]
+            previous = {n: self.published(before, n) for n in written if n not in self.no_previous}
+        else:
+            types, written = ([created], after.values) if after else ([deleted], ())
+        if after and self.transitions:
             types += [
                 event_type
                 for event_type, holds in self.conditions.items()
                 if holds(after.values) and not (before and holds(before.values))
             ]
         data = self.data_of(row)
-        written = changed if before and after else data if after else ()
         try:
             return [row_message(name, row.key, data, previous, written) for name in types]
         except InvalidEvent as error:

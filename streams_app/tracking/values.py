@@ -12,9 +12,12 @@ from django.db.models.expressions import Col
 
 from streams_app.core.jsontext import plain_binary, plain_value
 
+SIMPLE = frozenset({str, int, bool, type(None)})
+"""JSON has these as they are, and `!=` tells whether two of one type differ."""
+
 
 def plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
+    if type(value) in SIMPLE or isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)  # "NaN" or "Infinity".
@@ -34,6 +37,8 @@ def differs(old: Any, new: Any) -> bool:
     """Stricter than `!=`, to which a JSON `true` equals 1, and NaN differs from itself."""
     if type(old) is not type(new):
         return True
+    if type(old) in SIMPLE:
+        return bool(old != new)
     if isinstance(old, dict):
         return old.keys() != new.keys() or any(differs(old[name], new[name]) for name in old)
     if isinstance(old, list):
