@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from glob import glob
 from pathlib import Path
 from random import SystemRandom
@@ -23,8 +24,8 @@ _FOLDERS = (
     "/usr/local/opt/postgresql*/bin",
     "/usr/sbin",
 )
-_reservations: list[socket.socket] = []
-atexit.register(lambda: [reservation.close() for reservation in _reservations])
+_reservations = ExitStack()
+atexit.register(_reservations.close)
 
 
 def program(name: str) -> str:
@@ -56,7 +57,7 @@ def free_port() -> int:
         except OSError:
             reservation.close()
         else:
-            _reservations.append(reservation)
+            _reservations.enter_context(reservation)
             return port
 
 

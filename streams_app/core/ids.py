@@ -1,8 +1,8 @@
 """Event IDs, business IDs, keys and types: short text that every database can hold."""
 
-from functools import lru_cache
 import os
 from enum import Enum
+from functools import lru_cache
 from uuid import UUID
 
 from streams_app.core.hashing import hash128

@@ -1,11 +1,11 @@
 """JSON as events hold it: strict, compact, ASCII, and of limited depth."""
 
-from json.encoder import c_make_encoder  # type: ignore[attr-defined]
 import base64
 import json
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from json.encoder import c_make_encoder  # type: ignore[attr-defined]
 from typing import Any
 from uuid import UUID
 

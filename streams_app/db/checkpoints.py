@@ -38,9 +38,11 @@ def _columns(alias: str) -> str:
 
 
 def _select(alias: str, where: str) -> dict[int, Seen]:
-    rows = fetch_hot(
-        connections[alias], f"SELECT {_columns(alias)} FROM {CHECKPOINT} WHERE {where}"
+    connection, sql = (
+        connections[alias],
+        f"SELECT {_columns(alias)} FROM {CHECKPOINT} WHERE {where}",
     )
+    rows = dialect_of(connection).fetch_often(connection, sql)
     return {row[1]: Seen._make(row) for row in rows}
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from streams_app.core.chunks import MIB
-from streams_app.db.statements import ROWS_PER_STATEMENT, insert_rows, numbers
+from streams_app.db.statements import ROWS_PER_STATEMENT, fetch_hot, insert_rows, numbers
 from streams_app.models import ProcessedEvent
 
 T = TypeVar("T")
@@ -144,6 +144,10 @@ class Dialect(ABC):
     def has_aborted(self, connection: Any) -> bool:
         """Whether the server has given up the transaction, unknown to Django."""
         return False
+
+    def fetch_often(self, connection: Any, sql: str, params: Sequence[Any] = ()) -> list[Any]:
+        """For a worker's query that comes many times a second, with the same parameters."""
+        return fetch_hot(connection, sql, params)
 
     def insert_many(
         self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]

@@ -69,10 +69,10 @@ def select_applied_events(alias: str, group: str, business_hashes: set[int]) -> 
 
 
 def has_stored_events(alias: str, stream: str, group: str) -> bool:
-    connection = connections[alias]
-    column = dialect_of(connection).columns("group")
+    dialect = dialect_of(connection := connections[alias])
+    column = dialect.columns("group")
     sql = f"SELECT 1 FROM {FAILED} WHERE stream = %s AND {column} = %s ORDER BY due_at, id LIMIT 1"
-    return bool(fetch_hot(connection, sql, (stream, group)))
+    return bool(dialect.fetch_often(connection, sql, (stream, group)))
 
 
 def select_stored(alias: str, identities: Sequence[str]) -> set[str]:

@@ -24,6 +24,7 @@ _INSERTED = (
     f"{' '.join(Stored._fields)} tenant correlation_hash stream created_at partitions "
     "key_hash business_hash state partition position"
 )
+_LINE = "state stream partition position id"
 _SENT_THROUGH = f"COALESCE((SELECT sent_through FROM {LEASE} WHERE name = 'relay'), 0)"
 
 
@@ -75,27 +76,39 @@ def select_ready(alias: str, stream: str, limit: int, token: str | None) -> list
     With a `token`, nothing is returned unless its relay held the lease in that same snapshot,
     which proves that what the relay remembers of earlier rows is still true.
     """
-    connection = connections[alias]
-    sql, params = _ready_query(dialect_of(connection), limit), [stream] * 3
+    dialect = dialect_of(connection := connections[alias])
+    sql, params = _ready_query(dialect, limit), [stream] * 3
     if token is not None:
         sql = f"SELECT * FROM ({sql}) AS ready WHERE {_holds_lease(connection, lock=False)}"
         params.append(token)
-    return fetch_hot(connection, sql, params)
+    return dialect.fetch_often(connection, sql, params)
 
 
 def next_backlog(alias: str, state: int, after: str) -> tuple[str, int, int] | None:
     """Skip along the index to the next stream with rows in this state: its first ID and wait."""
     connection = connections[alias]
     dialect = dialect_of(connection)
-    order = dialect.columns("state stream partition position id")
+    order = dialect.columns(_LINE)
     sql = f"SELECT stream, id, position - {dialect.now} FROM {OUTBOX} "
     sql += f"WHERE state = {state:d} AND stream > %s ORDER BY {order} LIMIT 1"
     return next(iter(fetch_hot(connection, sql, [after])), None)
 
 
-def sent_through_and_last(alias: str) -> tuple[int, int]:
-    sql = f"SELECT {_SENT_THROUGH}, COALESCE((SELECT MAX(id) FROM {OUTBOX}), 0)"
-    return fetch_hot(connections[alias], sql)[0]
+def glance(alias: str, ahead: int) -> tuple[int, int, bool]:
+    """The relay's `sent_through`, the last ID, and whether any row is waiting to be sent.
+
+    Unsent rows count only among the `ahead` IDs after `sent_through`.
+    """
+    connection = connections[alias]
+    first = f"SELECT id FROM {OUTBOX} WHERE"
+    order = f"ORDER BY {dialect_of(connection).columns(_LINE)} LIMIT 1"
+    lost, scheduled = (f"{first} state = {s:d} {order}" for s in (State.LOST, State.SCHEDULED))
+    near = f"id > {_SENT_THROUGH} AND id <= {_SENT_THROUGH} + {ahead:d}"
+    unsent = f"{first} {near} AND state + 0 = {State.UNSENT:d} ORDER BY id LIMIT 1"
+    sql = f"SELECT {_SENT_THROUGH}, COALESCE((SELECT MAX(id) FROM {OUTBOX}), 0), "
+    sql += f"COALESCE(({lost}), ({scheduled}), ({unsent}))"
+    through, last, waiting = fetch_hot(connection, sql)[0]
+    return through, last, waiting is not None
 
 
 def first_unsent_after(alias: str, row_id: int) -> dict[str, int]:

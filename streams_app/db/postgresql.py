@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, get_type_hints
 
-from streams_app.db import libpq
+from streams_app.db import libpq, plans
 from streams_app.db.dialect import (
     DEDUP_COLUMNS,
     LOCK_WAIT,
@@ -43,7 +43,7 @@ class _Session(NamedTuple):
     # The user's own limits, in seconds.
     idle: float
     lock: float
-    has_prepared_insert: bool
+    prepares: bool
     is_pooled: bool
     server_check: str
     """Behind a pooler: a condition that fails once the session has moved to another server."""
@@ -103,7 +103,7 @@ def _dedup_insert(
         return (
             f"{check}SET LOCAL {_IDLE} = {_milliseconds(idle)}; "
             f"SET LOCAL {_LOCK} = {_milliseconds(lock_wait)}; "
-            f"{prepared if session.has_prepared_insert else insert}; "
+            f"{prepared if session.prepares else insert}; "
             f"SET LOCAL {_LOCK} = {_milliseconds(session.lock)}"
         )
     limits = f"{_set(_IDLE, idle)} || {_set(_LOCK, LOCK_WAIT)} <> ''"
@@ -189,6 +189,11 @@ class PostgreSQL(Dialect):
         session = connection.connection
         status = session.pgconn if hasattr(session, "pgconn") else session.info  # Or psycopg2.
         return bool(status.transaction_status == _IN_ERROR)
+
+    def fetch_often(self, connection: Any, sql: str, params: Sequence[Any] = ()) -> list[Any]:
+        if libpq.is_possible(connection) and once_per_session(connection, _read_session).prepares:
+            return plans.fetch(connection, sql, params)
+        return super().fetch_often(connection, sql, params)
 
     def insert_many(
         self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]

@@ -1,6 +1,7 @@
 """What `stream_consume` and `stream_relay` share."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,14 +18,17 @@ from streams_app.runtime.signals import StopRequest, stop_requests
 
 
 @contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """A read keeps thousands of objects alive for a moment, which is no reason to collect."""
-    before = gc.get_threshold()
+def _tuned_interpreter() -> Iterator[None]:
+    threshold, interval = gc.get_threshold(), sys.getswitchinterval()
+    # A read keeps thousands of objects alive for a moment, which is no reason to collect.
     gc.set_threshold(20_000)
+    # After each round trip, an event would wait a whole interval for a busy thread like the audit.
+    sys.setswitchinterval(0.0005)
     try:
         yield
     finally:
-        gc.set_threshold(*before)
+        gc.set_threshold(*threshold)
+        sys.setswitchinterval(interval)
 
 
 class ProcessCommand(StreamsCommand):
@@ -46,7 +50,7 @@ class ProcessCommand(StreamsCommand):
     def process(self, options: dict[str, Any]) -> Iterator[tuple[StopRequest, Endpoint | None]]:
         with (
             logs.shown_on_console(options["verbosity"]),
-            _collecting_seldom(),
+            _tuned_interpreter(),
             stop_requests() as stop,
             endpoint.listening(options["listen"]) as server,
         ):

@@ -53,13 +53,15 @@ class Backlog:
         self._look_below_at = 0.0
 
     def waits(self) -> dict[str, float]:
-        through, last = outbox.sent_through_and_last(self.alias)
+        through, last, has_waiting = outbox.glance(self.alias, _RAISE_BY)
         # Someone may have emptied the table, or set a row back to unsent by hand.
         if last < through or time.monotonic() >= self._look_below_at:
             self._look_below_at = time.monotonic() + _LOOK_BELOW_EVERY
             if through:
                 self.lease.save(sent_through=0)
             through, self._candidate = 0, None
+        elif not has_waiting and last - through < _RAISE_BY:
+            return {}
         settled = min(self._settled(last), last) if last - through >= _RAISE_BY else 0
         if through and last - through <= _LONGEST_RANGE:
             unsent = outbox.first_unsent_after(self.alias, through)

@@ -56,8 +56,9 @@ class Relay:
             if not self._lead():
                 self.pause(BURST_PAUSE * 5 if self.burst else self._polling.interval())
                 return self.burst and 0 in backlog.waits(self.alias).values()
-            self._poll()
-            worked = self._send()
+            worked = self._send()  # What a notice has announced need not wait for the poll.
+            if self._poll():
+                worked |= self._send()
             self._tell_of_failures()
         except LeaseLost:
             self.forget()
@@ -130,7 +131,8 @@ class Relay:
             self._ready.discard(sender.stream)
             sender.resume_at = time.monotonic() + sender.outage.failed(error)
 
-    def _poll(self) -> None:
+    def _poll(self) -> bool:
+        """Return whether it was time to look."""
         now, watched = time.monotonic(), []
         if now >= self._poll_at or self.burst:
             self._poll_at, full = now + POLL_EVERY, self.redis_is_full()
@@ -142,7 +144,7 @@ class Relay:
                         sender.watch(thorough=self.burst, redis_is_full=full)
                         watched.append(sender)
         elif now < self._due_at:
-            return
+            return False
         waits = self._backlog.waits()
         self._ready |= {stream for stream, wait in waits.items() if not wait}
         self._ready |= {stream for stream, sender in self.senders.items() if sender.is_busy}
@@ -150,6 +152,7 @@ class Relay:
             if sender.stream not in self._ready:
                 sender.outage.ended()
         self._due_at = now + min([wait for wait in waits.values() if wait], default=POLL_EVERY * 2)
+        return True
 
     def _keep_notifier(self) -> None:
         try:

@@ -142,7 +142,9 @@ class Tracker:
         rows: dict[Any, Row] = {}
         for chunk in in_chunks(values):
             found = {
-                row[0]: Row(key_of(row[0], row[key_place], connection), {n: row[p] for n, p in places}, {})
+                row[0]: Row(
+                    key_of(row[0], row[key_place], connection), {n: row[p] for n, p in places}, {}
+                )
                 for row in query.read(connection, chunk)
             }
             for name, conversion in self.converted.items():

@@ -33,6 +33,8 @@ WARN_EVERY = 3600.0
 _EVERYTHING = 2**62
 TURN = 0.5
 """Seconds for each task of one stream, before the next stream has its turn."""
+QUIET_TURNS = 5
+"""A stream that has not changed in Redis sits out this many turns between two."""
 
 
 def _deadline() -> float:
@@ -49,6 +51,9 @@ class Housekeeper:
         self._all_again_at = 0.0
         self._aliases: list[str] = []
         self._memory = Memory.AMPLE
+        self._quiet_turns = 0 if burst else QUIET_TURNS
+        self._quiet: dict[str, tuple[list[KeyState], int]] = {}
+        """How each stream that is tidy looked then, and how many turns it may still sit out."""
 
     def run_round(self, *, redis_is_full: bool = False) -> bool:
         """Work for a moment. Return whether more is left, here or for the workers."""
@@ -69,7 +74,16 @@ class Housekeeper:
 
     def _take_turn(self, record: StreamRecord, workers: prune_records.LiveWorkers) -> bool:
         try:
-            return self._tidy(record, workers)
+            partitions = catalog.partitions_ever(record)
+            each = (StreamKey(self.broker, record.name, n) for n in partitions)
+            keys = {key: key.inspect() for key in each}
+            states, turns = self._quiet.pop(record.name, ([], 0))
+            if turns and states == list(keys.values()) and not self._memory:
+                self._quiet[record.name] = (states, turns - 1)
+                return False
+            if not (more := self._tidy(record, keys, workers)):
+                self._quiet[record.name] = (list(keys.values()), self._quiet_turns)
+            return more
         except BrokerUnavailable:
             raise
         except (BrokerError, *DATABASE_ERRORS) as error:
@@ -81,11 +95,13 @@ class Housekeeper:
             self._warn(record.name, "", text)
             return False
 
-    def _tidy(self, record: StreamRecord, workers: prune_records.LiveWorkers) -> bool:
-        stream, partitions = record.name, catalog.partitions_ever(record)
-        keys = {
-            key: key.inspect() for key in (StreamKey(self.broker, stream, n) for n in partitions)
-        }
+    def _tidy(
+        self,
+        record: StreamRecord,
+        keys: dict[StreamKey, KeyState],
+        workers: prune_records.LiveWorkers,
+    ) -> bool:
+        stream, partitions = record.name, [key.partition for key in keys]
         groups, progress = (
             learn_groups(stream, keys),
             Progress(registry.groups_of(stream), partitions),
