@@ -7,22 +7,11 @@ a commit also begins the next event's transaction, which saves a round trip.
 from contextlib import ExitStack
 from typing import Any
 
-from django.db import transaction
-
-from streams_app.conf import get_settings
 from streams_app.consumer import dedup
 from streams_app.consumer.delivery import Run
 from streams_app.db.dialect import Lazy
 from streams_app.db.dialects import dialect_of
-
-_DJANGOS_FILE = transaction.Atomic.__init__.__code__.co_filename
-
-
-def _may_chain() -> bool:
-    """Not if other code acts at the end of each transaction: a middleware, or an ORM cache."""
-    exit_code = getattr(transaction.Atomic.__exit__, "__code__", None)
-    is_djangos = exit_code is not None and exit_code.co_filename == _DJANGOS_FILE
-    return is_djangos and not get_settings().middleware
+from streams_app.db.transactions import may_commit_directly
 
 
 class LazyCommits:
@@ -39,7 +28,7 @@ class LazyCommits:
 
     def commit(self, connection: Any, block: ExitStack, following: Run | None) -> bool:
         """`block` is the open `atomic`. Return False if the commit is left to its end."""
-        ahead = dedup.ahead(following) if following and _may_chain() else None
+        ahead = dedup.ahead(following) if following and may_commit_directly() else None
         self.last = dialect_of(connection).commit_lazily(connection, ahead)
         if following and self.last is Lazy.CHAINED:
             connection.run_on_commit = []

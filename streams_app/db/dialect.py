@@ -153,10 +153,10 @@ class Dialect(ABC):
         self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]
     ) -> None:
         """One statement, which gives them their IDs in this order."""
-        insert_rows(connection, self._insert_template(table, columns), rows)
+        insert_rows(connection, self.insert_template(table, columns), rows)
 
     @cache  # noqa: B019
-    def _insert_template(self, table: str, columns: str) -> str:
+    def insert_template(self, table: str, columns: str) -> str:
         return f"INSERT INTO {table} ({self.columns(columns)}) VALUES {{}}"
 
     def insert_dedup(

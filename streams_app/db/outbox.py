@@ -10,10 +10,11 @@ from django.db.models import BooleanField
 from django.db.models.expressions import RawSQL
 
 from streams_app.core.message import Stored
+from streams_app.db import libpq
 from streams_app.db.dialect import Dialect
 from streams_app.db.dialects import dialect_of
-from streams_app.db.statements import execute_hot, fetch, fetch_hot, numbers
-from streams_app.db.transactions import take_write_lock
+from streams_app.db.statements import execute_hot, fetch, fetch_hot, insert_rows, numbers
+from streams_app.db.transactions import may_commit_directly, take_write_lock
 from streams_app.models import Lease, OutboxEvent
 
 OUTBOX = OutboxEvent._meta.db_table
@@ -28,8 +29,15 @@ _LINE = "state stream partition position id"
 _SENT_THROUGH = f"COALESCE((SELECT sent_through FROM {LEASE} WHERE name = 'relay'), 0)"
 
 
-def insert_outbox(connection: Connection, rows: Sequence[Sequence[Any]]) -> None:
-    dialect_of(connection).insert_many(connection, OUTBOX, _INSERTED, rows)
+def insert_outbox(
+    connection: Connection, rows: Sequence[Sequence[Any]], *, is_last: bool = False
+) -> None:
+    """`is_last` says that the transaction will commit with no further statement."""
+    dialect = dialect_of(connection)
+    if is_last and len(rows) == 1 and libpq.is_possible(connection) and may_commit_directly():
+        insert_rows(connection, f"{dialect.insert_template(OUTBOX, _INSERTED)}; COMMIT", rows)
+    else:
+        dialect.insert_many(connection, OUTBOX, _INSERTED, rows)
 
 
 def _holds_lease(connection: Connection, *, lock: bool) -> str:

@@ -129,10 +129,13 @@ def insert(
     stream: StreamOptions,
     messages: Sequence[Message],
     scheduled: Container[str] = (),
+    *,
+    is_last: bool = False,
 ) -> Sequence[Message]:
     """Publish through the middleware, and return the messages with the context that they got.
 
-    `scheduled` holds the IDs of those that must wait until their `time`.
+    `scheduled` holds the IDs of those that must wait until their `time`. `is_last` says that
+    the transaction will commit straight after.
     """
     if not messages:
         return messages
@@ -142,14 +145,19 @@ def insert(
 
     def write() -> None:
         publication.messages = context.stamped(messages, publication.trace)
-        store(alias, stream, publication.messages, scheduled)
+        store(alias, stream, publication.messages, scheduled, is_last=is_last)
 
     middleware.call(middleware.installed().publish, publication, write)
     return publication.messages
 
 
 def store(
-    alias: str, stream: StreamOptions, messages: Sequence[Message], scheduled: Container[str] = ()
+    alias: str,
+    stream: StreamOptions,
+    messages: Sequence[Message],
+    scheduled: Container[str] = (),
+    *,
+    is_last: bool = False,
 ) -> None:
     now, name, partitions, rows = clock.now(), stream.name, stream.partitions, []
     for message in messages:
@@ -174,7 +182,7 @@ def store(
     else:
         # The change must not commit without its event, even if the caller swallows an error.
         with transaction.mark_for_rollback_on_error(using=alias):
-            insert_outbox(connection, rows)
+            insert_outbox(connection, rows, is_last=is_last)
     wake_relay_on_commit(connection, stream.name)
 
 

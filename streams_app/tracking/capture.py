@@ -109,13 +109,17 @@ class Capture:
                 current[tracker][pk].values.update(members)
         return current
 
-    def publish(self) -> None:
+    def publish(self, *, is_last: bool = False) -> None:
+        """`is_last` says that the transaction will commit straight after."""
         current = self._read()
         for tracker, after in current.items():
             before = self._before[tracker]
-            for pks in in_chunks(list(before | after)):
-                changes = [tracker.messages(before.get(pk), after.get(pk)) for pk in pks]
-                write.insert(self.alias, tracker.stream, [m for change in changes for m in change])
+            for pks in in_chunks(keys := list(before | after)):
+                messages = [
+                    m for pk in pks for m in tracker.messages(before.get(pk), after.get(pk))
+                ]
+                is_all = len(current) == 1 and len(pks) == len(keys)
+                write.insert(self.alias, tracker.stream, messages, is_last=is_last and is_all)
         self._before = current
 
     def skip_changes(self) -> None:
@@ -148,9 +152,9 @@ def _around_nested_write() -> Iterator[None]:
 
 @contextmanager
 def capturing(alias: str) -> Iterator[Capture]:
-    connection = connections[alias]
+    connection: Any = connections[alias]
     capture = Capture(alias)
-    failure = None
+    failure, commits = None, connection.get_autocommit() and not connection.in_atomic_block
     nesting = _around_nested_write() if _open.get() else nullcontext()
     with nesting, transaction.atomic(using=alias, savepoint=False):
         take_write_lock(connection)
@@ -164,6 +168,6 @@ def capturing(alias: str) -> Iterator[Capture]:
             failure = error
         finally:
             _open.reset(token)
-        capture.publish()
+        capture.publish(is_last=commits and len(connection.atomic_blocks) == 1)
     if failure is not None:
         raise failure
