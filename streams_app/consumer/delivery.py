@@ -29,6 +29,9 @@ class Delivery:
     """Set if its type is declared as a class. Its data is then upgraded to that one's version."""
     is_too_new = False
     """Its version is above what this code knows, so it has no handler here."""
+    tenant = ""
+    namespace = ""
+    """Within what its business ID is unique, apart from its group and type. Usually empty."""
     version = 1
     attempt = 1
     data_hash = 0
@@ -60,7 +63,10 @@ class Delivery:
             self.error = error
 
     def _read(self, message: Message) -> None:
-        group, self.message = self.group, message
+        group, self.message, self.tenant = self.group, message, message.tenant
+        source = message.source if message.id_is_per_source else ""
+        if source or self.tenant:
+            self.namespace = f"\0{self.tenant}\0{source}"
         self._unused_event = event = message.to_event(group.stream.name)
         self.data_hash = hash64(message.data if message.is_binary else canonical_json(event.data))
         handler, self.version = group.handler_for(message.type), message.context.version
@@ -135,22 +141,12 @@ class Delivery:
     def size(self) -> int:
         return sum(map(len, self.entry.fields))
 
-    @property
-    def tenant(self) -> str:
-        return self.message.tenant if self.message else ""
-
     @cached_property
     def key(self) -> bytes:
         """Scoped by its tenant."""
         if self.message:
             return codec.scoped_key(self.message.key, self.message.tenant)
         return codec.order_key(self.group.stream, self.entry)
-
-    @property
-    def namespace(self) -> str:
-        """Within what its business ID is unique, apart from its group and type. Usually empty."""
-        source = self.message.source if self.message and self.message.id_is_per_source else ""
-        return f"\0{self.tenant}\0{source}" if source or self.tenant else ""
 
     @property
     def applies_anyway(self) -> bool:

@@ -24,13 +24,15 @@ _VERSION = re.compile(r"[1-9][0-9]{0,5}")
 
 
 def read_time(text: str) -> int:
-    with suppress(ValueError, OverflowError):
+    try:
         # `datetime` has no leap seconds, so one reads as the last moment before it.
         moment = datetime.fromisoformat(
             (_LEAP_SECOND.sub(":59.999999", text) if ":60" in text else text).upper()
         )
         if moment.tzinfo is not None:
             return clock.to_instant(moment if moment.tzinfo is UTC else moment.astimezone(UTC))
+    except (ValueError, OverflowError):
+        pass
     raise InvalidEvent(
         "The entry's 'time' field must be an RFC 3339 time with its offset, "
         "such as 2027-01-31T09:30:00Z."

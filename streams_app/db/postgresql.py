@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
 from streams_app.db import libpq, plans
 from streams_app.db.dialect import (
@@ -29,8 +29,6 @@ _RUN_AGAIN_STATES = {"40P01", "40001"}
 _SETUP_STATES = {"42501", "42P01", "42703"}
 _IDLE, _LOCK = "idle_in_transaction_session_timeout", "lock_timeout"
 _IN_ERROR = 3
-_SQL_TYPES = {int: "bigint", bool: "boolean", str: "text"}
-_TYPES = [_SQL_TYPES[kind] for kind in get_type_hints(DedupRow).values()]
 _WIDTH = len(DEDUP_COLUMNS.split())
 _PREPARED = "streams_app_dedup"
 _WORTH_ARRAYS = 8
@@ -87,15 +85,20 @@ def _sqlstate(error: BaseException) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _dedup_insert(
-    session: _Session, timeout: float, many: bool, as_script: bool, lock_wait: float = LOCK_WAIT
+    session: _Session,
+    timeout: float,
+    batch: str = "",
+    *,
+    as_script: bool = False,
+    lock_wait: float = LOCK_WAIT,
 ) -> str:
-    """It affects one row if all were new, and none otherwise.
+    """It affects one row if all were new, and none otherwise. `batch` selects several rows.
 
     The limits go with the INSERT because a statement of their own costs a round trip. After the
     wait for a rival, the handler gets the user's lock_timeout back.
     """
     idle = idle_limit(timeout, session.idle)
-    if as_script and not many:
+    if as_script:
         insert = _insert(f"VALUES ({marks(_WIDTH)})")
         prepared = f"EXECUTE {_PREPARED} ({marks(_WIDTH)})"
         # Quicker than set_config, but Django's cursors take only one statement.
@@ -109,11 +112,10 @@ def _dedup_insert(
     limits = f"{_set(_IDLE, idle)} || {_set(_LOCK, LOCK_WAIT)} <> ''"
     limits += session.server_check and f" AND {session.server_check}"
     restore = _set(_LOCK, session.lock)
-    if not many:
+    if not batch:
         stamp = f"CASE WHEN {limits} THEN %s::bigint END"
         return f"{_insert(f'VALUES ({marks(_WIDTH - 1)}, {stamp})')} RETURNING {restore}"
-    columns = ", ".join(f"unnest(%s::{kind}[])" for kind in _TYPES)
-    rows = f"SELECT *, %s, %s, %s FROM (SELECT {columns}) AS batch WHERE (SELECT {limits})"
+    rows = f"SELECT {batch}, %s, %s, %s WHERE (SELECT {limits})"
     return (
         f"WITH added AS ({_insert(rows)} RETURNING 1) "
         f"SELECT {restore} FROM added HAVING count(*) = %s"
@@ -127,6 +129,25 @@ def _array(values: Sequence[Any]) -> str:
     # No stored text holds a NUL, so it can stand in for the separator while the rest is escaped.
     escaped = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"')
     return '{"' + escaped.replace("\0", '","') + '"}'
+
+
+def _sql_type(value: object) -> str:
+    return "text" if isinstance(value, str) else "boolean" if isinstance(value, bool) else "bigint"
+
+
+def _by_column(rows: Sequence[Sequence[Any]]) -> tuple[str, list[Any]]:
+    """What to SELECT for these distinct rows, and its parameters.
+
+    An array for each column that varies is far quicker to quote and to parse than VALUES.
+    """
+    selected, params = [], []
+    for values in zip(*rows, strict=True):
+        if is_constant := values.count(values[0]) == len(values):
+            selected.append("%s")
+        else:
+            selected.append(f"unnest(%s::{_sql_type(values[0])}[])")
+        params.append(values[0] if is_constant else _array(values))
+    return ", ".join(selected), params
 
 
 class PostgreSQL(Dialect):
@@ -201,35 +222,29 @@ class PostgreSQL(Dialect):
         if len(rows) < _WORTH_ARRAYS:
             super().insert_many(connection, table, columns, rows)
             return
-        # An array for each column that varies is far quicker to quote and to parse than VALUES.
-        selected, params = [], []
-        for values in zip(*rows, strict=True):
-            if is_constant := values.count(values[0]) == len(values):
-                selected.append("%s")
-            else:
-                kind = "text" if isinstance(values[0], str) else "bigint"
-                selected.append(f"unnest(%s::{kind}[])")
-            params.append(values[0] if is_constant else _array(values))
-        sql = f"INSERT INTO {table} ({self.columns(columns)}) SELECT {', '.join(selected)}"
+        selected, params = _by_column(rows)
+        sql = f"INSERT INTO {table} ({self.columns(columns)}) SELECT {selected}"
         execute_hot(connection, sql, params)
 
     def insert_dedup(
         self, connection: Any, rows: Sequence[DedupRow], shared: Shared, timeout: float
     ) -> bool:
         session = once_per_session(connection, _read_session)
-        direct, many = libpq.is_possible(connection), len(rows) > 1
-        sql = _dedup_insert(session, timeout, many, direct)
-        params: tuple[Any, ...] = (
-            (*shared, *map(_array, zip(*rows, strict=True)), len(rows))
-            if many
-            else rows[0] + shared
-        )
+        direct = libpq.is_possible(connection)
+        params: tuple[Any, ...]
+        if len(rows) > 1:
+            selected, own = _by_column(rows)
+            sql, params = _dedup_insert(session, timeout, selected), (*own, *shared, len(rows))
+        else:
+            sql, params = _dedup_insert(session, timeout, as_script=direct), rows[0] + shared
         return (libpq.execute if direct else execute)(connection, sql, params) == 1
 
     def commit_lazily(self, connection: Any, ahead: Ahead | None) -> Lazy:
         session, direct = once_per_session(connection, _read_session), libpq.is_possible(connection)
         if direct and ahead:
-            insert = _dedup_insert(session, ahead.timeout, False, True, _LOCK_WAIT_AHEAD)
+            insert = _dedup_insert(
+                session, ahead.timeout, as_script=True, lock_wait=_LOCK_WAIT_AHEAD
+            )
             script = f"{_DO_NOT_WAIT}; COMMIT AND CHAIN; {insert}"
             added = libpq.run_script(connection, script, ahead.row + ahead.shared, must_succeed=2)
             return Lazy.CHAINED if added == 1 else Lazy.NOT_CHAINED
