@@ -4,10 +4,14 @@ import logging
 from io import StringIO
 
 import pytest
-from django.db import connection
+from django.db import IntegrityError, connection, transaction
+from django.db.models.signals import post_save
 
 from streams_app import Stream
-from tests.probe.models import Effect
+from streams_app.db import plans
+from streams_app.db.statements import fetch
+from streams_app.testing import published
+from tests.probe.models import Effect, Item
 from tests.world import on_postgres, publish_numbers
 
 pytestmark = on_postgres
@@ -88,3 +92,54 @@ def test_logging_may_use_the_database(world, log_only_to, monkeypatch, part):
     publish_numbers(stream, [20], fails=1)
     world.burst()
     assert world.effects("log", "type") == ["processed"] * 20 + ["dead"]
+
+
+def test_a_tracked_write_that_fails_at_its_commit_leaves_nothing(world):
+    committed = []
+
+    def hook(instance, **kwargs):
+        transaction.on_commit(lambda: committed.append(instance.code))
+
+    post_save.connect(hook, Item)
+    with pytest.raises(IntegrityError):
+        Item.objects.create(code="bad", owner_id=404)
+    Item.objects.create(code="good")
+    assert committed == [item.code for item in Item.objects.all()] == ["good"]
+    assert len(published()) == 1
+
+
+def test_a_tracked_write_does_not_commit_the_callers_transaction(world):
+    with transaction.atomic():
+        Item.objects.create(code="a")
+        transaction.set_rollback(True)
+    transaction.set_autocommit(False)
+    Item.objects.create(code="b")
+    transaction.rollback()
+    transaction.set_autocommit(True)
+    assert (Item.objects.count(), published()) == (0, [])
+
+
+class RefusingLate:
+    def publish(self, publication, call_next):
+        call_next()
+        raise PermissionError
+
+
+def test_a_middleware_can_still_undo_a_tracked_write(world):
+    world.configure(MIDDLEWARE=[f"{__name__}.RefusingLate"])
+    with pytest.raises(PermissionError):
+        Item.objects.create(code="a")
+    assert (Item.objects.count(), published()) == (0, [])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("kept_for", "prepared"), [(60, 2), (0, 1)])
+def test_kept_plans_see_new_rows_and_do_not_pile_up(world, monkeypatch, kept_for, prepared):
+    monkeypatch.setattr(plans, "KEPT_FOR", kept_for)
+    query = "SELECT count(*) FROM probe_effect WHERE key = %s"
+    for count in range(1, 5):
+        Effect.objects.create(key="it's 100%")
+        assert plans.fetch(connection, query, ["it's 100%"]) == [(count,)]
+        assert plans.fetch(connection, query, ["other"]) == [(0,)]
+    assert fetch(connection, "SELECT count(*) FROM pg_prepared_statements") == [(prepared,)]
+    connection.close()

@@ -70,6 +70,27 @@ def test_a_stream_without_groups_is_kept_by_age(world, caplog):
     assert "lost data" not in caplog.text
 
 
+def test_a_quiet_stream_has_fewer_turns_and_a_changed_one_the_next(world):
+    stream, housekeeper = world.declare(), Housekeeper()
+    publish_numbers(stream, [0])
+    world.burst()
+    housekeeper.run_round()
+
+    def rounds_until_pruned():
+        row = OutboxEvent.objects.filter(event_id=stream.publish("t", {}).id)
+        row.update(state=OutboxEvent.State.CANCELLED)
+        for rounds in range(1, 20):
+            housekeeper.run_round()
+            if not row.exists():
+                return rounds
+        return None
+
+    assert rounds_until_pruned() == housekeeping.QUIET_TURNS + 1
+    publish_numbers(stream, [1])
+    world.relay()
+    assert rounds_until_pruned() == 1
+
+
 def test_unsent_and_scheduled_rows_are_never_pruned(world):
     world.configure(KEEP_OUTBOX=0)
     stream = world.declare()

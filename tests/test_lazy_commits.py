@@ -4,8 +4,9 @@ import pytest
 from django.db import connection, transaction
 
 from streams_app import Stream, signals
-from streams_app.consumer import user_code
+from streams_app.consumer import dedup, user_code
 from streams_app.models import DeadLetter, ProcessedEvent
+from streams_app.runtime.leader.audit_groups import Auditor
 from tests.probe.models import Effect, Item
 from tests.world import on_postgres, publish_numbers
 
@@ -129,6 +130,27 @@ def test_nothing_is_acknowledged_or_signalled_that_the_database_has_undone(world
     world.burst()
     assert (len(undone), sorted(world.effects())) == (1, list(range(60)))
     assert signalled.count(undone[0]) == 1
+
+
+def test_a_duplicate_is_not_acknowledged_on_a_row_that_the_database_has_undone(world, monkeypatch):
+    """The row was another worker's, and not yet flushed when this one found it."""
+    stream, find = Stream("s"), dedup.find
+    stream.handler("t", group="g")(effect)
+    stream.publish("t", {"n": 0}, business_id="a")
+    world.burst()
+
+    def find_and_then_lose(deliveries):
+        if found := find(deliveries):
+            monkeypatch.setattr(dedup, "find", find)
+            ProcessedEvent.objects.all().delete()
+            Effect.objects.all().delete()
+        return found
+
+    monkeypatch.setattr(dedup, "find", find_and_then_lose)
+    monkeypatch.setattr(Auditor, "follow", lambda *arguments: (None, False))  # It would mend this.
+    stream.publish("t", {"n": 0}, business_id="a")
+    world.burst()
+    assert (dedup.find, world.effects()) == (find, [0])
 
 
 def test_an_orm_cache_sees_the_end_of_every_transaction(world, monkeypatch):
