@@ -1,10 +1,12 @@
 """What is done for speed on PostgreSQL must not show."""
 
 import logging
+from functools import partial
 from io import StringIO
+from types import SimpleNamespace
 
 import pytest
-from django.db import IntegrityError, connection, transaction
+from django.db import DataError, IntegrityError, connection, connections, transaction
 from django.db.models.signals import post_save
 
 from streams_app import Stream
@@ -132,14 +134,38 @@ def test_a_middleware_can_still_undo_a_tracked_write(world):
     assert (Item.objects.count(), published()) == (0, [])
 
 
+@pytest.mark.parametrize("method", ["commit", "_commit"])
+def test_a_backends_own_commit_can_refuse_a_tracked_write_or_an_event(world, monkeypatch, method):
+    backend = type(connections["default"])
+    commit = getattr(backend, method)
+
+    def refuse_some(self):
+        if Item.objects.exists() or Effect.objects.filter(n=3).exists():
+            raise IntegrityError
+        commit(self)
+
+    monkeypatch.setattr(backend, method, refuse_some)
+    with pytest.raises(IntegrityError):
+        Item.objects.create(code="a")
+    publish_numbers(world.declare(max_attempts=1), range(6), keys=6)
+    world.burst()
+    assert (Item.objects.count(), world.effects()) == (0, [0, 1, 2, 4, 5])
+
+
 @pytest.mark.once
-@pytest.mark.parametrize(("kept_for", "prepared"), [(60, 2), (0, 1)])
-def test_kept_plans_see_new_rows_and_do_not_pile_up(world, monkeypatch, kept_for, prepared):
-    monkeypatch.setattr(plans, "KEPT_FOR", kept_for)
-    query = "SELECT count(*) FROM probe_effect WHERE key = %s"
-    for count in range(1, 5):
+def test_kept_plans_see_new_rows_and_do_not_pile_up(world, monkeypatch):
+    now, query = 0, "SELECT 12 / (4 - count(*)) FROM probe_effect WHERE key = %s"
+    monkeypatch.setattr(plans, "time", SimpleNamespace(monotonic=lambda: now))
+    prepared = partial(fetch, connection, "SELECT name FROM pg_prepared_statements")
+    for expected in (4, 6, 12):
         Effect.objects.create(key="it's 100%")
-        assert plans.fetch(connection, query, ["it's 100%"]) == [(count,)]
-        assert plans.fetch(connection, query, ["other"]) == [(0,)]
-    assert fetch(connection, "SELECT count(*) FROM pg_prepared_statements") == [(prepared,)]
+        assert plans.fetch(connection, query, ["it's 100%"]) == [(expected,)]
+        assert plans.fetch(connection, query, ["other"]) == [(3,)]
+    assert len(prepared()) == 2
+    Effect.objects.create(key="it's 100%")
+    for tick in range(2, 8):
+        now = tick * plans.KEPT_FOR / 2
+        with pytest.raises(DataError):
+            plans.fetch(connection, query, ["it's 100%"])
+    assert len(prepared()) == 1
     connection.close()

@@ -34,7 +34,7 @@ def insert_outbox(
 ) -> None:
     """`is_last` says that the transaction will commit with no further statement."""
     dialect = dialect_of(connection)
-    if is_last and len(rows) == 1 and libpq.is_possible(connection) and may_commit_directly():
+    if is_last and len(rows) == 1 and libpq.may_commit(connection) and may_commit_directly():
         insert_rows(connection, f"{dialect.insert_template(OUTBOX, _INSERTED)}; COMMIT", rows)
     else:
         dialect.insert_many(connection, OUTBOX, _INSERTED, rows)

@@ -17,11 +17,13 @@ def fetch(connection: Any, sql: str, params: Sequence[Any]) -> list[Any]:
     plans: dict[object, tuple[str, float]] = vars(connection.connection).setdefault("streams", {})
     query, now = (sql, *params), time.monotonic()
     name, expires_at = plans.get(query, ("", 0.0))
-    if now < expires_at:
-        return libpq.fetch(connection, f"EXECUTE {name}", ())
-    expired = [other for other, (_, until) in plans.items() if until <= now]
-    script = "".join([f"DEALLOCATE {plans.pop(other)[0]}; " for other in expired])
-    name = f"streams_app_{next(_numbers)}"
-    rows = libpq.fetch(connection, f"{script}PREPARE {name} AS {sql}; EXECUTE {name}", params)
-    plans[query] = (name, now + KEPT_FOR)
-    return rows
+    if now >= expires_at:  # Plan it as usual, and see whether it comes again soon.
+        expired = [plans.pop(other)[0] for other in list(plans) if plans[other][1] <= now]
+        script = "".join([f"DEALLOCATE {old}; " for old in expired if old])
+        plans[query] = ("", now + KEPT_FOR)
+        return libpq.fetch(connection, script + sql, params)
+    if not name:
+        name = f"streams_app_{next(_numbers)}"
+        libpq.execute(connection, f"PREPARE {name} AS {sql}", params)
+        plans[query] = (name, expires_at)
+    return libpq.fetch(connection, f"EXECUTE {name}", ())

@@ -212,6 +212,7 @@ class PostgreSQL(Dialect):
         return bool(status.transaction_status == _IN_ERROR)
 
     def fetch_often(self, connection: Any, sql: str, params: Sequence[Any] = ()) -> list[Any]:
+        connection.close_if_health_check_failed()  # A new session would have none of the plans.
         if libpq.is_possible(connection) and once_per_session(connection, _read_session).prepares:
             return plans.fetch(connection, sql, params)
         return super().fetch_often(connection, sql, params)
@@ -240,7 +241,7 @@ class PostgreSQL(Dialect):
         return (libpq.execute if direct else execute)(connection, sql, params) == 1
 
     def commit_lazily(self, connection: Any, ahead: Ahead | None) -> Lazy:
-        session, direct = once_per_session(connection, _read_session), libpq.is_possible(connection)
+        session, direct = once_per_session(connection, _read_session), libpq.may_commit(connection)
         if direct and ahead:
             insert = _dedup_insert(
                 session, ahead.timeout, as_script=True, lock_wait=_LOCK_WAIT_AHEAD
