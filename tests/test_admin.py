@@ -1,6 +1,7 @@
 import html
 import operator
 import re
+from functools import partial
 
 import pytest
 from django.db import connection
@@ -131,6 +132,41 @@ def test_queries_do_not_grow_with_the_rows(world, boss):
     assert all(map(operator.le, many, few)), (few, many)
 
 
+def timeline_outcomes(client, term):
+    tag = r'<strong>(\w+)</strong>\s*<\w+ class="streams-tag[^>]*>([^<]*)'
+    return re.findall(tag, page(client, f"timeline/?q={term}"))
+
+
+def test_the_timeline_does_not_guess_at_what_has_no_outcome_yet(world, boss):
+    stream = world.declare(stream={"business_id_field": "ref"})
+    stream.publish("t", {"n": 1}, business_id="ours")
+    world.burst()
+    world.redis().xadd("s", {"ref": "foreign"})
+    world.strand()
+    stream.publish("t", {"n": 2}, business_id="ours")
+    world.relay()
+    assert timeline_outcomes(boss, "ours") == [("g", "processed"), ("g", "not read yet")]
+    pending = "pending with gone; its outcome is not known yet"
+    assert timeline_outcomes(boss, "foreign") == [("g", pending)]
+
+
+def test_the_timeline_follows_a_replay_and_a_once_per_value(world, boss):
+    stream = world.declare(once_per="order", max_attempts=1)
+    world.declare("s:dlq", "alarm")
+    stream.publish("t", {"order": "o-1"}, business_id="pay-1")
+    stream.publish("t", {}, business_id="pay-2")
+    world.burst()
+    assert timeline_outcomes(boss, "o-1") == [("g", "processed")]
+    assert "pay-1" in page(boss, "timeline/?q=o-1")
+    assert ("alarm", "processed") in timeline_outcomes(boss, "pay-2")
+    world.forget_declarations()
+    world.declare()
+    world.command("stream_dlq", "replay", "--all")
+    assert "waiting for a worker" in dict(timeline_outcomes(boss, "pay-2"))["g"]
+    world.burst()
+    assert "processed, after a replay" in dict(timeline_outcomes(boss, "pay-2"))["g"]
+
+
 def test_the_timeline_shows_each_groups_outcome(world, boss):
     for group, options in {
         "once": {"once_per": "order"},
@@ -147,12 +183,7 @@ def test_the_timeline_shows_each_groups_outcome(world, boss):
     world.relay()
     world.strand(group="once")
 
-    def outcomes(term):
-        return re.findall(
-            r'<strong>(\w+)</strong>\s*<\w+ class="streams-tag[^>]*>([^<]*)',
-            page(boss, f"timeline/?q={term}"),
-        )
-
+    outcomes = partial(timeline_outcomes, boss)
     common = [("failing", "dead letter: ValueError: failure 1")]
     paid = [*common, ("once", "processed"), *common, ("once", "skipped as a duplicate")]
     assert outcomes("pay-1") == paid
