@@ -150,10 +150,12 @@ def test_a_busy_producer_notifies_once_for_many_commits_and_all_are_sent(world, 
     stream, key = world.declare(), Notifier(transaction.get_connection().settings_dict["NAME"]).key
     world.background()
     wait_for(lambda: world.redis(key).exists(key))
-    for n in range(20):
+    for n in range(40):
         publish_numbers(stream, [n])
-    assert world.redis(key).xlen(key) < 10
-    world.wait_for_effects(20)
+    kinds = [kind for _, notice in world.redis(key).xrange(key) for kind in notice]
+    assert kinds.count(b"now") > notify.BUSY_AFTER  # A few commits together are not held back.
+    assert b"busy" in kinds and len(kinds) < 20
+    world.wait_for_effects(40)
 
 
 def test_a_missing_relay_is_logged_once(world, caplog):

@@ -20,7 +20,11 @@ from streams_app.errors import BrokerError
 logger = logging.getLogger("streams_app")
 
 PAUSE_AFTER_FAILURE = 10.0
-BUSY_WITHIN = 0.003
+BUSY_WITHIN, BUSY_AFTER = 0.003, 8
+"""A producer is busy after that many commits in a row, each that soon after the last.
+
+Fewer come together by chance, and their events should not wait for a batch to gather.
+"""
 
 
 class _RelayWaker:
@@ -31,8 +35,9 @@ class _RelayWaker:
 
     def reset(self) -> None:
         self.idle_brokers: deque[Broker] = deque()
-        # When each set of streams last had a commit, and until when it needs no notice.
-        self.recent: dict[tuple[Any, frozenset[str]], tuple[float, float]] = {}
+        # When each set of streams last had a commit, how many came in a row, and until when
+        # it needs no notice.
+        self.recent: dict[tuple[Any, frozenset[str]], tuple[float, int, float]] = {}
         self.paused_until = 0.0
         self.failing = False
         self.warned_of_no_relay = False
@@ -48,16 +53,19 @@ class _RelayWaker:
     def wake(self, database: Any, streams: frozenset[str]) -> None:
         started = time.monotonic()
         subject = (database, streams)
-        committed_at, quiet_until = self.recent.get(subject, (-1.0, 0.0))
+        committed_at, in_a_row, quiet_until = self.recent.get(subject, (-1.0, 0, 0.0))
+        # One pause only halves the count, so a busy producer does not have to prove itself again.
+        is_soon = started - committed_at < BUSY_WITHIN
+        in_a_row = min(in_a_row + 1, 2 * BUSY_AFTER) if is_soon else in_a_row // 2
         if started < self.paused_until:
             return
         if len(self.recent) > 1000:
             self.recent.clear()
         if started < quiet_until:
-            self.recent[subject] = (started, quiet_until)
+            self.recent[subject] = (started, in_a_row, quiet_until)
             return
-        busy = started - committed_at < BUSY_WITHIN
-        self.recent[subject] = (started, started + QUIET_FOR if busy else 0.0)
+        busy = in_a_row > BUSY_AFTER
+        self.recent[subject] = (started, in_a_row, started + QUIET_FOR if busy else 0.0)
         if self.failing:
             # One thread finds out whether Redis is back; the others do not wait with it.
             self.paused_until = started + PAUSE_AFTER_FAILURE
