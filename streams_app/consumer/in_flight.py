@@ -11,14 +11,13 @@ from streams_app.consumer.checkpoints import Checkpoints
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.held import Held
 from streams_app.consumer.outcome import Outcome
+from streams_app.consumer.pacing import CHECKPOINT_EVERY
 from streams_app.core.chunks import MIB
 from streams_app.core.notes import Note
 from streams_app.errors import GroupChanged
 
 MOST_ENTRIES = 1000
 MOST_BYTES = 32 * MIB
-CHECKPOINT_EVERY = 0.055
-"""Often enough to free keys for other workers, and seldom enough to share each XACK."""
 
 
 def by_partition(deliveries: Iterable[Delivery]) -> dict[int, list[Delivery]]:
@@ -45,6 +44,7 @@ class InFlight(Held):
         self._unsignalled: deque[Outcome] = deque()
         self._generation = 0
         self._checkpoint_at = 0.0
+        self.stretch = 1.0
 
     def is_full(self) -> bool:
         return len(self) >= MOST_ENTRIES or sum(d.size for d in self.deliveries()) >= MOST_BYTES
@@ -59,7 +59,7 @@ class InFlight(Held):
 
     def begin_round(self) -> None:
         super().begin_round()
-        self._checkpoint_at = time.monotonic() + CHECKPOINT_EVERY
+        self._checkpoint_at = time.monotonic() + CHECKPOINT_EVERY * self.stretch
 
     def start(self, run: Run) -> bool:
         return not self.checkpoints.has_reconnected() and super().start(run)
@@ -77,7 +77,7 @@ class InFlight(Held):
 
     def checkpoint(self, reader: GroupReader) -> None:
         """The only way to XACK. If it fails the entries come again, and are recognised."""
-        self._checkpoint_at = time.monotonic() + CHECKPOINT_EVERY
+        self._checkpoint_at = time.monotonic() + CHECKPOINT_EVERY * self.stretch
         self.commit()
         try:
             self.acknowledge(reader)

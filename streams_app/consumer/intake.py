@@ -17,7 +17,7 @@ from streams_app.consumer.in_flight import MOST_ENTRIES, InFlight, by_partition
 from streams_app.consumer.ordering import Pending, PendingAhead
 from streams_app.consumer.outboxes import Outboxes
 from streams_app.consumer.outcome import Outcome
-from streams_app.consumer.pacing import MOST_PER_ROUND, BusyKeys, RoundSize
+from streams_app.consumer.pacing import MOST_PER_ROUND, STRETCH_WHEN_ALONE, BusyKeys, RoundSize
 from streams_app.consumer.restore import Restorer, Store
 from streams_app.consumer.source import Source
 from streams_app.core.declarations import Group
@@ -135,6 +135,8 @@ class Intake(Source):
         summaries = {partition: self.reader.summary(partition) for partition in parts}
         if summaries:
             self.checkpoints.verify(summaries)
+            is_alone = all(summary.own == summary.pending for summary in summaries.values())
+            self.in_flight.stretch = STRETCH_WHEN_ALONE if is_alone else 1
         for partition, held in parts.items():
             if (enough := self.size.count - len(ready)) <= 0:
                 break
@@ -204,7 +206,7 @@ class Intake(Source):
         self.checkpoint()
         if self.size.completed and seconds > LONGEST_ROUND:
             self.release_held()
-        self.size.adjust(seconds)
+        self.size.adjust(seconds, self.in_flight.stretch)
 
     def release_held(self) -> None:
         self.claim_is_due |= bool(self.in_flight)

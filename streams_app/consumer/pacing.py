@@ -8,6 +8,10 @@ from streams_app.core.declarations import Group
 
 ROUND_TARGET = 0.1
 """Seconds of work to take at once. More would keep keys from the other workers."""
+CHECKPOINT_EVERY = 0.055
+"""Often enough to free keys for other workers, and seldom enough to share each XACK."""
+STRETCH_WHEN_ALONE = 1.6
+"""With no other worker to keep waiting, both last longer. A flush still comes within 0.1 s."""
 MOST_PER_ROUND = 1000
 
 BUSY_AFTER, BUSY_WINDOW = 0.5, 5.0
@@ -24,9 +28,9 @@ class RoundSize:
         self.completed = 0
         """So far in this round."""
 
-    def adjust(self, seconds: float) -> None:
+    def adjust(self, seconds: float, stretch: float = 1) -> None:
         if self.completed:
-            by_time = ROUND_TARGET * self.completed / max(seconds, 1e-6) + 0.5
+            by_time = ROUND_TARGET * stretch * self.completed / max(seconds, 1e-6) + 0.5
             batches = min(by_time, self.count * 4, MOST_PER_ROUND) // self._least
             self.count = max(int(batches), 1) * self._least
             self.completed = 0
