@@ -144,9 +144,7 @@ def test_a_queue_moves_on_after_its_rows_were_released_behind_a_long_handler(
     publish_numbers(stream, range(1, 3))
     stream.publish("long", {}, key="k0")
     publish_numbers(stream, range(3, 20))
-    monkeypatch.setattr(
-        pacing.RoundSize, "adjust", lambda self, seconds: setattr(self, "count", 50)
-    )
+    monkeypatch.setattr(pacing.RoundSize, "adjust", lambda self, *took: setattr(self, "count", 50))
     world.burst()
     FailedEvent.objects.filter(attempts=1).update(due_at=0)
     world.burst()
