@@ -4,7 +4,7 @@ import signal
 from contextlib import closing
 
 import pytest
-from django.db import DatabaseError, connection, transaction
+from django.db import DatabaseError, connections, transaction
 
 from streams_app import Stream
 from streams_app.broker import Broker, GroupReader
@@ -232,9 +232,11 @@ def test_an_acknowledgement_from_an_earlier_term_is_refused(world):
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_pooler_cannot_hide_a_change_of_server_between_two_events(world, database_server, count):
     def apply(first):
-        rows = [DedupRow(n, n, n, True, "t", "b", "e", 1, n) for n in range(first, first + count)]
+        ids = range(first, first + count)
+        rows = [DedupRow(n, n, n, True, "t", "b", "e", 1, n, "", 1) for n in ids]
         with transaction.atomic():
-            return dialect_of(connection).insert_dedup(connection, rows, ("s", "g", 0), 10)
+            own = connections["default"]
+            return dialect_of(own).insert_dedup(own, rows, ("s", "g", 0), 10)
 
     with closing(ConnectionPool()) as pool, pool.borrow("default"):
         assert apply(0)

@@ -13,7 +13,8 @@ def pages(
     rows: "QuerySet[Any]", order: str, *columns: str, size: int = PAGE
 ) -> Iterator[list[Any]]:
     """Tuples of `order`, the ID and the columns. An index must give `rows` in that order."""
-    rest = listed = rows.order_by(*dict.fromkeys([order, "id"])).values_list(order, "id", *columns)
+    # "pk", since `order` may be "id" and Django 5.2.0 drops a column that is named twice.
+    rest = listed = rows.order_by(*dict.fromkeys([order, "id"])).values_list(order, "pk", *columns)
     while page := list(rest[:size]):
         yield page
         if len(page) < size:
