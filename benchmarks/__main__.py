@@ -6,7 +6,7 @@ from collections import defaultdict
 from functools import cache
 
 from benchmarks import consumers, fairness, pipeline, report
-from benchmarks.rig import ROOT, Rig, install_peers
+from benchmarks.rig import ROOT, Rig, install_peers, stolen_seconds
 from tools.database_servers import PostgreSQL
 from tools.redis_servers import RedisServer
 
@@ -43,7 +43,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.measures) - MEASURES.keys():
         parser.error(f"unknown measure {unknown.pop()!r}; choose from {', '.join(MEASURES)}")
-    started = time.monotonic()
+    started, stolen = time.monotonic(), stolen_seconds()
     install_peers()
     rounds: report.Rounds = defaultdict(list)
     with PostgreSQL(durable=True) as postgres, RedisServer() as redis:
@@ -59,9 +59,9 @@ def main() -> None:
                 for figure, value in measure(rigs):
                     rounds[figure].append(value)
                     print(f"round {round_number}: {figure} {report.number(value)}", flush=True)
-    print(
-        f"\n{report.tables(rounds)}\n\nThis took {(time.monotonic() - started) / 60:.0f} minutes."
-    )
+    print(f"\n{report.tables(rounds)}\n")
+    print(f"This took {(time.monotonic() - started) / 60:.0f} minutes.")
+    print(f"The host withheld {stolen_seconds() - stolen:.0f} seconds of CPU time.")
     if not arguments.measures:
         chart = ROOT / "build" / "performance.svg"
         chart.parent.mkdir(exist_ok=True)

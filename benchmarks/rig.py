@@ -43,6 +43,11 @@ def cpu_seconds(pid: int) -> float:
     return own + sum(map(cpu_seconds, children_of(pid)))
 
 
+def stolen_seconds() -> float:
+    """CPU time that the host has given to others while this machine wanted it."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def install_peers() -> None:
     shared = [
         f"{name}=={version(name.partition('[')[0])}"
