@@ -230,7 +230,7 @@ def test_no_parameter_breaks_a_page(boss, everything, value):
         for query in [*(f"{name}={value}" for name in names.split()), together]:
             assert boss.get(f"{BASE}{path}?{query}").status_code < 500, (path, query)
     form = {"action": "discard", "index": value, "_selected_action": value}
-    assert boss.post(f"{BASE}deadletter/", form).status_code < 500
+    assert boss.post(f"{BASE}deadletter/", form).status_code == 400
 
 
 def test_the_overviews_unsent_count_links_to_those_rows(world, boss):

@@ -29,6 +29,11 @@ PAGE_TIMEOUT = 2.0
 _LONGEST_PAYLOAD = 200_000
 
 
+def is_number(text: str) -> bool:
+    """A whole number that fits a 64-bit column. SQLite raises on a larger one."""
+    return text.isdecimal() and len(text) < 19
+
+
 def show_time(moment: datetime | None) -> str:
     return timezone.localtime(moment).strftime("%Y-%m-%d %H:%M:%S") if moment else ""
 

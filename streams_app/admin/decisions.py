@@ -13,7 +13,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.utils.translation import gettext as _
 
-from streams_app.admin.base import actor, show_row, way_back
+from streams_app.admin.base import actor, is_number, show_row, way_back
 from streams_app.admin.tables import TableAdmin
 from streams_app.core import clock
 from streams_app.core.outages import describe
@@ -63,7 +63,7 @@ class DecidingAdmin(TableAdmin):
 
     def decide(self, request: HttpRequest, rows: Rows, decision: Decision) -> HttpResponse:
         back, as_of = way_back(request, request.get_full_path()), request.POST.get("as_of", "")
-        if not as_of.isdecimal() or len(as_of) > 18:
+        if not is_number(as_of):
             return self._ask(request, rows, decision, back)
         unchanged = Q(**{f"{self.changed_column}__lte": int(as_of)}) | decision.spares(int(as_of))
         try:
@@ -72,7 +72,7 @@ class DecidingAdmin(TableAdmin):
             self.message_user(request, interrupted(error), messages.ERROR)
             return redirect(back)
         asked = request.POST.get("count", "")
-        if asked.isdecimal() and len(asked) < 19:
+        if is_number(asked):
             missing = max(int(asked) - action.count - action.left.total(), 0)
             text = _("They changed after you were asked: a worker or an operator was quicker.")
             action.leave(text, missing)

@@ -19,6 +19,7 @@ from streams_app.admin import filters
 from streams_app.admin.base import (
     StreamsAdmin,
     filters_of,
+    is_number,
     show_business_id,
     show_row,
     unless_home,
@@ -89,7 +90,7 @@ class TableAdmin(StreamsAdmin):
     # Lists
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if not all(map(str.isdecimal, request.POST.getlist(ACTION_CHECKBOX_NAME))):
+        if not all(map(is_number, request.POST.getlist(ACTION_CHECKBOX_NAME))):
             return HttpResponseBadRequest(_("The selection must be made of row numbers."))
         title = str(self.opts.verbose_name_plural).capitalize()
         context = {"title": title, "most_counted": MOST_COUNTED, **(extra_context or {})}
