@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from django.conf import settings
-from django.core.checks import CheckMessage, Error, Warning, register
+from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
@@ -182,7 +182,7 @@ def _check_tracker(tracker: Tracker) -> Iterator[CheckMessage]:
 
 
 @register(TAG)
-def check_databases(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
+def check_databases(**kwargs: Any) -> list[CheckMessage]:
     messages: list[CheckMessage] = []
     for alias in (alias for alias in group_aliases() if alias in settings.DATABASES):
         connection = connections[alias]
@@ -200,11 +200,22 @@ def check_databases(databases: Sequence[str] | None = None, **kwargs: Any) -> li
                 )
             )
         elif connection.vendor == "mysql":
-            messages += _check_mysql(alias, may_connect=alias in (databases or ()))
+            messages += _check_mysql(alias)
     return messages
 
 
-def _check_mysql(alias: str, *, may_connect: bool) -> Iterator[CheckMessage]:
+@register(Tags.database)
+def check_tables(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
+    """This one connects. Under any other tag, Django 6.1 would do that before every command."""
+    return [
+        message
+        for alias in group_aliases()
+        if alias in (databases or ()) and connections[alias].vendor == "mysql"
+        for message in _check_charsets(alias, mysql.table_charsets(connections[alias]))
+    ]
+
+
+def _check_mysql(alias: str) -> Iterator[CheckMessage]:
     options = connections[alias].settings_dict["OPTIONS"]
     if str(options.get("isolation_level", "read committed")).lower() != "read committed":
         yield Error(
@@ -213,8 +224,10 @@ def _check_mysql(alias: str, *, may_connect: bool) -> Iterator[CheckMessage]:
             hint="Remove isolation_level from its OPTIONS.",
             id="streams_app.E011",
         )
-    charsets = {options.get("charset", "utf8mb4")}
-    charsets |= mysql.table_charsets(connections[alias]) if may_connect else set()
+    yield from _check_charsets(alias, {options.get("charset", "utf8mb4")})
+
+
+def _check_charsets(alias: str, charsets: set[str]) -> Iterator[CheckMessage]:
     for charset in sorted(charsets - {"utf8mb4"}):
         yield Error(
             f"Database {alias!r} uses the character set {charset}, which cannot hold every key.",

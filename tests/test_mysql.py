@@ -12,11 +12,24 @@ pytestmark = on_mysql
 @pytest.mark.parametrize("options", [{"isolation_level": "repeatable read"}, {"charset": "latin1"}])
 def test_check_refuses_another_isolation_level_or_charset(world, monkeypatch, options):
     def errors():
-        return {m.id for m in run_checks(tags=["streams"], databases=["default"])}
+        return {m.id for m in run_checks(tags=["streams", "database"], databases=["default"])}
 
     assert "streams_app.E011" not in errors()
     monkeypatch.setitem(connection.settings_dict, "OPTIONS", options)
     assert "streams_app.E011" in errors()
+
+
+def test_the_tables_are_checked_only_when_a_database_is_named(world):
+    def errors(**options):
+        return {m.id for m in run_checks(**options)}
+
+    with connection.cursor() as cursor:
+        cursor.execute("CREATE TABLE streams_app_narrow (name varchar(9)) CHARACTER SET latin1")
+        try:
+            assert "streams_app.E011" in errors(databases=["default"])
+            assert "streams_app.E011" not in errors()
+        finally:
+            cursor.execute("DROP TABLE streams_app_narrow")
 
 
 def test_more_events_than_fit_in_one_packet(world):
