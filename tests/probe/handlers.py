@@ -9,6 +9,7 @@ import time
 
 from django.db import connection
 
+from streams_app import Reject, Snooze
 from tests.probe.models import Effect, Owner
 
 _hoard = []
@@ -56,3 +57,17 @@ def note_a_terminated_childs_exit_code(event, group, using):
     child.join(60)
     child.kill()
     _effect(event, group, child.exitcode)
+
+
+def _raising_until_mended(error):
+    def handle(event, group, using):
+        if "TEST_MENDED" not in os.environ:
+            raise error()
+        _effect(event, group)
+
+    return handle
+
+
+fail_until_mended = _raising_until_mended(ConnectionError)
+reject_until_mended = _raising_until_mended(lambda: Reject("Not yet."))
+snooze_until_mended = _raising_until_mended(lambda: Snooze(after=3600))

@@ -1,9 +1,11 @@
-"""Write the recording. This ran on release 0.1.0, as `pytest tests/upgrade/record.py`.
+"""Write the second format's recording: `pytest tests/upgrade/record.py` on commit ec0b3c2.
 
-Each event's `n` says what state it is left in; `tests/test_upgrade.py` lists them.
+The first format's has only what `_store_every_state` leaves. Each event's `n` says what state it
+is left in; `tests/test_upgrade.py` lists them.
 """
 
 import json
+import sys
 from datetime import UTC, datetime
 
 from django.db import connection
@@ -67,6 +69,47 @@ def _store_every_state(world):
     stream.cancel("t", "cancelled")
 
 
+def _store_gated_states(world):
+    stream = scenario.declare_gated(world)
+
+    def publish(event_type, n, key, tenant=None, **data):
+        stream.publish(event_type, {"n": n, **data}, key=key, headers={"tenant": tenant})
+
+    publish("t", 100, "reapplied")
+    publish("t", 101, "reapplied")
+    world.burst()
+    until = datetime.now(UTC).isoformat()
+    publish("unwanted", 102, "skipped")
+    publish("t", 103, "skipped")
+    publish("t", 104, "erased")
+    for n in (110, 111, 112):
+        publish("rated", n, "rated")
+        publish("debounced", n + 10, "debounced")
+    publish("snoozed", 130, "snoozed")
+    publish("t", 131, "snoozed")
+    for n in range(140, 152):
+        publish("down", n, f"down {n}")
+    publish("rejected", 160, "overtaken")
+    publish("t", 161, "overtaken")
+    publish("t", 162, "rejected")
+    publish("rejected", 163, "rejected")
+    publish("rejected", 164, "replayed", "acme")
+    publish("t", 170, "shared", "acme", fails=1)
+    publish("t", 171, "shared", "zenith", fails=1)
+    publish("t", 172, "shared", "acme")
+    publish("fragile", 180, "held", "acme", fails=1)
+    publish("t", 181, "held", "acme")
+    world.burst()
+    world.command("stream_erase", "--key", "erased")
+    world.command("stream_dlq", "replay", "--all", "--key", "replayed")
+    world.command("stream_replay", "gated", "h", "--since", "1h", "--until", until, "--reapply")
+    publish("t", 173, "shared", "acme")
+    publish("t", 182, "held", "acme")
+    world.relay()
+    world.strand(group="h", key="gated")
+    publish("t", 174, "shared", "zenith")
+
+
 def _tables():
     tables = {}
     with connection.cursor() as cursor:
@@ -94,6 +137,7 @@ def _stream(world, key):
     groups = {
         name: {
             "last_delivered": state.last_delivered,
+            "note": state.note and [state.note.term, state.note.number],
             "pending": [row["message_id"].decode() for row in world.pending(name, key)],
         }
         for name, state in world.state(key).groups.items()
@@ -103,9 +147,14 @@ def _stream(world, key):
 
 def test_record(world, monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "host")
+    monkeypatch.setattr("getpass.getuser", lambda: "operator")
+    _store_gated_states(world)
+    world.forget_declarations()  # So that the workers below leave that stream as it is.
     _store_every_state(world)
     Lease.objects.update(machine="")
     assert sorted(world.effects()) == [1, 2, 3, 4, 5, 23]
-    streams = {key: _stream(world, key) for key in ("s", "s:dlq", "flat")}
+    streams = {key: _stream(world, key) for key in ("s", "s:dlq", "flat", "gated", "gated:dlq")}
     text = json.dumps({"tables": _tables(), "streams": streams}, indent=1)
-    scenario.RECORDING.write_text(text.replace(f"{ROOT}/", "") + "\n")
+    for folder in (ROOT, sys.base_prefix):
+        text = text.replace(f"{folder}/", "")
+    scenario.recording(2).write_text(text + "\n")
