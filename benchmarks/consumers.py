@@ -107,7 +107,7 @@ def batches(rigs: Rigs) -> Figures:
 
 def features(rigs: Rigs) -> Figures:
     rig, count = rigs("fresh"), 4000
-    for handler in ("plain", "flush_each", "once_per", "async", "typed", "middleware", "failing"):
+    for handler in ("plain", "once_per", "async", "typed", "middleware", "failing"):
         _fill(rig, "fill_outbox", count)
         yield f"with {handler}", _ours(rig, count, handler=handler)
     for name, (keys, size) in {"one key": (1, 300), "20 kB": (10_000, 20_000)}.items():

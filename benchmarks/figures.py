@@ -49,7 +49,6 @@ GRIDS = [
         "One worker with …",
         {
             "plain": "a plain handler",
-            "flush_each": "`flush_each=True`",
             "once_per": "`once_per`",
             "typed": "a typed event",
             "middleware": "a middleware",

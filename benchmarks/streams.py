@@ -93,7 +93,6 @@ elif MIXED_STREAMS:
             one.handler(name, group="g")(handle)
 else:
     function, options = _VARIANTS.get(settings.HANDLER, (handle, {}))
-    stream.group("g", flush_each=settings.HANDLER == "flush_each")
     stream.handler("happened", group="g", **options)(function)
 if troubled := {"hang": hang, "crash": crash}.get(settings.HANDLER):
     Stream("trouble").handler("*", group="g", timeout=1, max_attempts=4, backoff=[0.5])(troubled)

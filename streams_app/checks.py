@@ -108,6 +108,13 @@ def _check_group(group: Group) -> Iterator[CheckMessage]:
                 hint="Move it to an ordered group.",
                 id="streams_app.E010",
             )
+        if handler.debounce and handler.once_per is not None:
+            yield Error(
+                f"{handler.name} has debounce and once_per. The first runs the last of a key's "
+                "events, and the second the first of a value's, so each would undo the other.",
+                hint="Keep one of them.",
+                id="streams_app.E010",
+            )
     if (old := group.options.renamed_from) and any(
         other is not group
         and other.stream == group.stream

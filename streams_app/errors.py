@@ -6,6 +6,8 @@ from streams_app.core.clock import to_seconds
 class Retry(Exception):
     """Raised by a handler: roll back and try again, `after` seconds or by the usual backoff."""
 
+    after: float | None = None  # A subclass may have an `__init__` of its own.
+
     def __init__(self, after: float | timedelta | None = None) -> None:
         self.after = None if after is None else to_seconds(after, "Retry(after=)")
         super().__init__("the handler asked to be run again")
@@ -13,6 +15,8 @@ class Retry(Exception):
 
 class Snooze(Exception):
     """Raised by a handler: roll back and run again `after` seconds, using no attempt."""
+
+    after: float = 1.0
 
     def __init__(self, after: float | timedelta) -> None:
         self.after = to_seconds(after, "Snooze(after=)")
@@ -65,6 +69,14 @@ class MovedByOperator(Exception):
 
 class Superseded(Exception):
     """Another worker, or an operator, has taken charge of a stored event."""
+
+
+class Abandoned(BaseException):
+    """A thread has passed its deadline and its work was taken away, so it must do nothing more."""
+
+
+class SessionAltered(Exception):
+    """User code left a setting on its connection under which our own statement failed."""
 
 
 class Refused(Exception):

@@ -100,8 +100,13 @@ class Stream:
         *,
         max_age: Duration | None = None,
         decoder: Callable[[dict[bytes, bytes]], Mapping[str, Any]] | None = None,
+        keys_per_tenant: bool = False,
     ) -> None:
         require_name(name, "stream")
+        require(
+            isinstance(keys_per_tenant, bool),
+            f"keys_per_tenant must be True or False, not {keys_per_tenant!r}.",
+        )
         require_count(partitions, "partitions", MAX_PARTITIONS)
         require_count(keep, "keep", 10**12)
         flat = (type_field, business_id_field, key_field)
@@ -121,6 +126,7 @@ class Stream:
             key_field=key_field,
             max_age=None if max_age is None else _seconds(max_age, "max_age"),
             decoder=decoder,
+            keys_per_tenant=keys_per_tenant,
         )
         self.options = registry.add_stream(options)
 
@@ -395,13 +401,11 @@ class Stream:
         *,
         breaker: bool = True,
         renamed_from: str | None = None,
-        flush_each: bool = False,
     ) -> None:
         """Set a group's options. A group that is only named by handlers has the defaults."""
         require(start in ("oldest", "new"), f'start must be "oldest" or "new", not {start!r}.')
         require(ordered or not strict, "strict=True keeps order, so it needs ordered=True.")
-        for option, value in (("breaker", breaker), ("flush_each", flush_each)):
-            require(isinstance(value, bool), f"{option} must be True or False, not {value!r}.")
+        require(isinstance(breaker, bool), f"breaker must be True or False, not {breaker!r}.")
         if renamed_from is not None:
             require_name(renamed_from, "group")
         options = GroupOptions(
@@ -411,7 +415,6 @@ class Stream:
             using=using,
             breaker=breaker,
             renamed_from=renamed_from,
-            flush_each=flush_each,
         )
         group = registry.declare_group(self.options, name)
         require(

@@ -1,7 +1,7 @@
 """Something for every admin page, with the longest names that are allowed."""
 
 from streams_app import Reject, Stream
-from streams_app.models import DeadLetter, FailedEvent, OperatorAction, OutboxEvent, ProcessedEvent
+from streams_app.models import DeadLetter, OperatorAction, OutboxEvent, ProcessedEvent, StoredEvent
 
 STREAM, GROUP, TYPE, ORDER = (
     (word * 100)[:100] for word in ("orders_", "shipping_", "order.paid_", "ORD10086X")
@@ -40,7 +40,7 @@ def fill(world):
     lists = "overview pendingentry deadletter failedevent outboxevent scheduledevent processedevent"
     rows = {
         "deadletter": dead,
-        "failedevent": FailedEvent.objects.filter(state="waiting").first(),
+        "failedevent": StoredEvent.objects.filter(state="waiting").first(),
         "outboxevent": OutboxEvent.objects.first(),
         "processedevent": ProcessedEvent.objects.first(),
         "operatoraction": OperatorAction.objects.first(),

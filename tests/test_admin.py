@@ -11,12 +11,12 @@ from django.test.utils import CaptureQueriesContext
 from streams_app import Stream
 from streams_app.models import (
     DeadLetter,
-    FailedEvent,
     HandlerState,
     OperatorAction,
     OutboxEvent,
     ProcessedEvent,
     ScheduledEvent,
+    StoredEvent,
 )
 from tests.pages import BASE, entry_link, page, staff
 from tests.urls import ops_site
@@ -41,7 +41,7 @@ def everything(world):
         stream.publish(MARKUP, data, business_id=f"{MARKUP}{key}", key=key)
     world.redis().xadd("s", {"data": '{"api_key": "hunter2", oops', "token": "hunter2"})
     world.burst()
-    FailedEvent.objects.filter(state="waiting").update(due_at=0)
+    StoredEvent.objects.filter(state="waiting").update(due_at=0)
     stream.publish(MARKUP, data, key="retry")
     world.burst()
     stream.publish(MARKUP, data, key="later", delay=3600)
@@ -51,7 +51,7 @@ def everything(world):
     world.command("stream_group", "resume", "s", "g")
     rows = {
         "deadletter": DeadLetter.objects.all(),
-        "failedevent": FailedEvent.objects.filter(state="waiting"),
+        "failedevent": StoredEvent.objects.filter(state="waiting"),
         "outboxevent": OutboxEvent.objects.all(),
         "scheduledevent": ScheduledEvent.objects.all(),
         "processedevent": ProcessedEvent.objects.all(),

@@ -14,9 +14,9 @@ from streams_app.db import registration
 from streams_app.models import (
     ActionSubject,
     DeadLetter,
-    FailedEvent,
     OperatorAction,
     ScheduledEvent,
+    StoredEvent,
 )
 from streams_app.operations import waiting
 from tests.pages import BASE, act, ask, choice, follow, link, page, words
@@ -93,7 +93,7 @@ def test_retrying_and_scheduled_events_run_now_or_are_cancelled(world, boss, act
     publish_numbers(stream, [1])
     stream.publish("t", {"n": 2}, key="k0", delay=3600)
     world.burst()
-    act(boss, "failedevent/", action, [FailedEvent.objects.get(attempts=1).id])
+    act(boss, "failedevent/", action, [StoredEvent.objects.get(attempts=1).id])
     act(boss, "scheduledevent/", action)
     world.burst()
     assert (world.effects(), DeadLetter.objects.count(), ScheduledEvent.objects.count()) == (
@@ -210,7 +210,7 @@ def test_an_action_that_fails_midway_records_how_far_it_came(world, boss, monkey
 def test_cancelling_a_retry_keeps_its_cause(world, boss):
     publish_numbers(world.declare(backoff=[3600]), [0], fails=1)
     world.burst()
-    before = FailedEvent.objects.values_list("cause", "error", "traceback").get()
+    before = StoredEvent.objects.values_list("cause", "error", "traceback").get()
     act(boss, "failedevent/", "cancel")
     assert DeadLetter.objects.values_list("cause", "error", "traceback").get() == before
 
@@ -224,7 +224,7 @@ def test_run_now_confirmed_twice_gives_one_attempt(world, boss):
     world.burst()
     assert "They changed after you were asked" in follow(confirm())
     world.burst()
-    assert FailedEvent.objects.get().attempts == 2
+    assert StoredEvent.objects.get().attempts == 2
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from django.db import connection
 
 from streams_app import Stream, muted
 from streams_app.broker import Broker
-from streams_app.models import AuditRecord, DeadLetter, FailedEvent, OutboxEvent, ProcessedEvent
+from streams_app.models import AuditRecord, DeadLetter, OutboxEvent, ProcessedEvent, StoredEvent
 from streams_app.operations import pending, pending_actions
 from tests.probe.models import Effect, Item, Shop
 from tests.world import in_thread, publish_numbers, several_writers
@@ -66,7 +66,7 @@ def lose_its_stored_row(world):
     (entry_id,) = world.strand()
     chosen = {pending.Address("s", -1, "g", entry_id): "gone"}
     pending_actions.move_to_dead_letters(Broker(), chosen, "a test")
-    FailedEvent.objects.all().delete()
+    StoredEvent.objects.all().delete()
 
 
 HOLES = [acknowledge_it, move_the_group_past_it, lose_its_dedup_row, lose_its_stored_row]
@@ -74,6 +74,7 @@ HOLES = [acknowledge_it, move_the_group_past_it, lose_its_dedup_row, lose_its_st
 
 @pytest.fixture(params=HOLES)
 def hole(world, request):
+    world.expects_repairs = True
     stream = world.declare()
     publish_numbers(stream, [0])
     world.burst()
@@ -104,6 +105,7 @@ def test_housekeeping_repairs_counts_and_reports_a_hole(world, hole, caplog):
 
 
 def test_a_run_of_holes_is_repaired_in_order(world):
+    world.expects_repairs = True
     stream = world.declare()
     world.burst()
     publish_numbers(stream, range(6), keys=2)
@@ -114,6 +116,7 @@ def test_a_run_of_holes_is_repaired_in_order(world):
 
 
 def test_a_hole_that_was_overtaken_becomes_a_dead_letter(world):
+    world.expects_repairs = True
     stream = world.declare()
     world.burst()
     publish_numbers(stream, range(2))
@@ -137,7 +140,7 @@ def test_a_hole_that_was_overtaken_becomes_a_dead_letter(world):
 def test_a_change_of_code_makes_no_hole(world, before, after):
     publish_numbers(Stream("s"), range(3), order=1)
     world.declare(**before)
-    wait_for(lambda: world.burst() or not FailedEvent.objects.exists())
+    wait_for(lambda: world.burst() or not StoredEvent.objects.exists())
     effects = world.effects()
     world.forget_declarations()
     world.declare(**after)

@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 
 from streams_app import Reject, Retry, Stream
 from streams_app.consumer import breaker
-from streams_app.models import DeadLetter, FailedEvent, HandlerState, OperatorAction
+from streams_app.models import DeadLetter, HandlerState, OperatorAction, StoredEvent
 from streams_app.observability.metrics import StatusCollector
 from tests.chaos.outage import run_outage
 from tests.probe.models import Effect
@@ -66,7 +66,7 @@ def test_an_outage_longer_than_all_attempts_makes_no_dead_letter(streams, handle
         assert len(probes) == len({n % 50 for n in probes}) == 11
         service.is_down = False
         streams.drain(retries=False, skip=30)
-        assert (is_open(), FailedEvent.objects.count()) == (False, 0)
+        assert (is_open(), StoredEvent.objects.count()) == (False, 0)
     for key in range(50):
         assert [n for n in applied() if n % 50 == key] == list(range(key, 400, 50))
 
@@ -225,7 +225,7 @@ def test_what_was_in_flight_when_it_opened_is_kept_and_uses_no_attempt(world, mo
     entered.wait(60)
     world.background()
     publish_numbers(stream, range(30), keys=30)
-    wait_for(lambda: FailedEvent.objects.count() == 31)
+    wait_for(lambda: StoredEvent.objects.count() == 31)
     down.clear()
     world.wait_for_effects(22)
     assert world.effects(column="attempt", n=-1) == [1]

@@ -7,8 +7,9 @@ from django.db import OperationalError
 from django.db.backends.signals import connection_created
 
 from streams_app import Stream
-from streams_app.consumer import consumer, in_flight, intake, key_queue, pacing
-from streams_app.models import DeadLetter, FailedEvent, ProcessedEvent
+from streams_app.consumer import consumer, in_flight, intake, pacing
+from streams_app.consumer.stored import queues
+from streams_app.models import DeadLetter, ProcessedEvent, StoredEvent
 from tests.probe.models import Effect
 from tests.world import on_postgres, publish_numbers, several_writers
 from tools.processes import wait_for
@@ -54,7 +55,7 @@ def test_a_backlog_is_stored_behind_a_long_handler_which_still_runs_once(
     latch.open()
     world.wait_for_effects(101)
     world.assert_in_order(101)
-    wait_for(lambda: not FailedEvent.objects.exists())
+    wait_for(lambda: not StoredEvent.objects.exists())
     assert latch.calls == 1
 
 
@@ -66,7 +67,7 @@ def test_a_long_handler_that_fails_after_it_was_copied_uses_its_attempt(world, l
     latch.entered()
     publish_numbers(stream, range(50))
     world.background()
-    wait_for(lambda: FailedEvent.objects.count() > 20)
+    wait_for(lambda: StoredEvent.objects.count() > 20)
     latch.open()
     world.wait_for_effects(50)
     assert (world.effects(), latch.calls, DeadLetter.objects.count()) == (list(range(50)), 1, 1)
@@ -92,12 +93,12 @@ def test_a_long_key_queue_is_searched_in_slices_to_its_end(world, monkeypatch):
     publish_numbers(stream, range(30))
     stream.publish("t", {"n": 30, "fails": 1}, key="stranded")
     world.burst()
-    FailedEvent.objects.filter(key="stranded").update(due_at=None)
-    monkeypatch.setattr(key_queue, "ROWS_PER_STATEMENT", 10)
+    StoredEvent.objects.filter(key="stranded").update(due_at=None)
+    monkeypatch.setattr(queues, "ROWS_PER_STATEMENT", 10)
     monkeypatch.setattr(consumer, "SWEEP_FOR", 0)
     monkeypatch.setattr(consumer, "SWEEP_PAUSE", 0)
-    assert key_queue.promote_stranded("default", "s", "g", 0, deadline=0)
-    assert FailedEvent.objects.get(key="stranded").due_at is None
+    assert queues.promote_stranded("default", "s", "g", 0, deadline=0)
+    assert StoredEvent.objects.get(key="stranded").due_at is None
     world.background()
     world.wait_for_effects(1)
     assert world.effects() == [30]
@@ -110,7 +111,7 @@ def test_stored_events_of_other_keys_do_not_wait_behind_a_long_handler(world):
     publish_numbers(stream, [10], keys=10, **latch.data)
     publish_numbers(stream, range(11, 60), keys=10)
     world.burst()
-    FailedEvent.objects.filter(attempts=1).update(due_at=0)
+    StoredEvent.objects.filter(attempts=1).update(due_at=0)
     world.background()
     latch.entered()
     world.background()
@@ -128,7 +129,7 @@ def test_a_queue_moves_on_after_its_rows_were_released_behind_a_long_handler(
     stream, released, defer = (
         world.declare(types=["t"], backoff=[3600]),
         threading.Event(),
-        key_queue.defer,
+        queues.defer,
     )
 
     def defer_and_tell(deliveries):
@@ -138,7 +139,7 @@ def test_a_queue_moves_on_after_its_rows_were_released_behind_a_long_handler(
                 raise OperationalError
         defer(deliveries)
 
-    monkeypatch.setattr(key_queue, "defer", defer_and_tell)
+    monkeypatch.setattr(queues, "defer", defer_and_tell)
     stream.handler("long", group="g")(lambda event: released.wait(60))
     publish_numbers(stream, [0], fails=1)
     publish_numbers(stream, range(1, 3))
@@ -146,7 +147,7 @@ def test_a_queue_moves_on_after_its_rows_were_released_behind_a_long_handler(
     publish_numbers(stream, range(3, 20))
     monkeypatch.setattr(pacing.RoundSize, "adjust", lambda self, *took: setattr(self, "count", 50))
     world.burst()
-    FailedEvent.objects.filter(attempts=1).update(due_at=0)
+    StoredEvent.objects.filter(attempts=1).update(due_at=0)
     world.burst()
     assert (released.is_set(), world.effects()) == (True, list(range(20)))
 
@@ -172,7 +173,7 @@ def test_stored_events_take_few_statements_of_ours_each(world, monkeypatch, batc
     publish_numbers(stream, [0], fails=1)
     publish_numbers(stream, range(1, 600))
     world.burst()
-    FailedEvent.objects.filter(attempts=1).update(due_at=0)
+    StoredEvent.objects.filter(attempts=1).update(due_at=0)
     statements = []
 
     def count(execute, sql, *arguments):

@@ -9,7 +9,7 @@ from django.core.management import CommandError
 
 from streams_app import Stream
 from streams_app.management import arguments
-from streams_app.models import DeadLetter, FailedEvent, OperatorAction
+from streams_app.models import DeadLetter, OperatorAction, StoredEvent
 from streams_app.operations import positions
 from tests.world import publish_numbers
 from tools.processes import wait_for
@@ -105,7 +105,7 @@ def test_dlq_replay_goes_in_order_to_the_failed_group_only(world, fix):
     assert world.effects("fine") == list(range(6))
     action = OperatorAction.objects.get()
     assert (action.action, action.count, action.actor.endswith("(shell)")) == ("replay", 6, True)
-    assert set(FailedEvent.objects.values_list("state", flat=True)) == {"resolved"}
+    assert set(StoredEvent.objects.values_list("state", flat=True)) == {"resolved"}
 
 
 @pytest.mark.parametrize(

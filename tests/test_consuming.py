@@ -8,7 +8,7 @@ from django.db import DatabaseError, connection, transaction
 from django.utils import timezone
 
 from streams_app import Reject, Retry, Stream, signals
-from streams_app.models import DeadLetter, FailedEvent, OutboxEvent, ProcessedEvent
+from streams_app.models import DeadLetter, OutboxEvent, ProcessedEvent, StoredEvent
 from tests.probe.models import Effect, Note, Owner
 from tests.world import on_postgres, publish_numbers
 from tools.processes import wait_for
@@ -26,7 +26,7 @@ def test_a_retry_rolls_back_and_then_succeeds(world):
     world.declare().publish("t", {"n": 0, "fails": 2})
     world.burst()
     assert world.effects(column="attempt") == [3]
-    assert not FailedEvent.objects.exists()
+    assert not StoredEvent.objects.exists()
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_retry_waits_in_the_database_not_the_pel(world, error, least, most):
     Stream("s").handler("t", group="g", backoff=[100])(fail)
     Stream("s").publish("t", {})
     world.burst()
-    row = FailedEvent.objects.get()
+    row = StoredEvent.objects.get()
     assert least - 5 <= (row.due_at - row.created_at).total_seconds() <= most + 5
     assert (row.attempts, row.state, world.pending()) == (1, "waiting", [])
 
@@ -113,7 +113,7 @@ def test_a_failing_commit_hook_does_not_undo_or_repeat(world, caplog):
 
     Stream("s").publish("t", {})
     world.burst()
-    assert (world.effects(), FailedEvent.objects.count()) == ([1], 0)
+    assert (world.effects(), StoredEvent.objects.count()) == ([1], 0)
     assert "no mail" in caplog.text
 
 
@@ -277,7 +277,7 @@ def test_each_outcome_sends_its_signal_and_a_bad_receiver_harms_nothing(world):
     ]:
         stream.publish(kind, {"fails": fails}, business_id=business_id, key="k")
     world.burst()
-    FailedEvent.objects.filter(business_id="3").update(due_at=0)
+    StoredEvent.objects.filter(business_id="3").update(due_at=0)
     world.burst()
     for name, receiver in receivers.items():
         getattr(signals, f"event_{name}").disconnect(receiver)

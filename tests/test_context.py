@@ -95,8 +95,8 @@ def test_a_tenant_scopes_dedup_and_other_headers_do_not(options):
     assert (len(seen), len(drained.duplicate), drained.dead) == (3, 1, [])
 
 
-def test_a_tenant_scopes_order_in_the_pel_and_the_key_queue(world):
-    stream = world.declare(max_attempts=1)
+def test_keys_per_tenant_scopes_order_in_the_pel_and_the_key_queue(world):
+    stream = world.declare(max_attempts=1, stream={"keys_per_tenant": True})
 
     def publish(tenant, key, **data):
         stream.publish("t", data, key=key, headers={"tenant": tenant})
@@ -112,15 +112,17 @@ def test_a_tenant_scopes_order_in_the_pel_and_the_key_queue(world):
     assert sorted(world.effects()) == [4, 5]
 
 
-def test_another_tenants_event_does_not_overtake_a_dead_letter(world):
-    stream, mended = world.declare(), world.folder / "mended"
+@pytest.mark.parametrize(("keys_per_tenant", "applied"), [(True, [1, 0]), (False, [1])])
+def test_whether_another_tenants_event_overtakes_a_dead_letter(world, keys_per_tenant, applied):
+    stream = world.declare(stream={"keys_per_tenant": keys_per_tenant})
+    mended = world.folder / "mended"
     stream.publish("t", {"n": 0, "broken_until": str(mended)}, key="k", headers={"tenant": "a"})
     stream.publish("t", {"n": 1}, key="k", headers={"tenant": "b"})
     world.burst()
     mended.touch()
     world.command("stream_dlq", "replay", "--all")
     world.burst()
-    assert world.effects() == [1, 0]
+    assert world.effects() == applied
 
 
 @in_a_transaction
@@ -144,7 +146,8 @@ def test_erasing_asks_for_the_tenant_and_takes_the_headers(world):
         world.command("stream_erase", "--key", "k")
     world.command("stream_erase", "--key", "k", "--tenant", "a")
     stored = str([list(OutboxEvent.objects.values()), world.entries()])
-    assert ("user-a" in stored, stored.count("user-b")) == (False, 2)
+    assert "user-a" not in stored
+    assert "user-b" in OutboxEvent.objects.get(tenant="b").attributes
 
 
 @in_a_transaction

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from streams_app.models import DeadLetter, FailedEvent, Lease, ProcessedEvent
+from streams_app.models import DeadLetter, Lease, ProcessedEvent, StoredEvent
 from tests.world import publish_numbers, several_writers
 from tools.processes import wait_for
 
@@ -31,9 +31,9 @@ def test_a_dead_workers_entries_are_claimed_and_a_live_ones_are_not(world):
     assert (latch.calls, world.pending()[0]["consumer"]) == (1, b"first")
     first.kill()
     latch.entered(2)
-    assert FailedEvent.objects.get().attempts == 1
+    assert StoredEvent.objects.get().attempts == 1
     latch.open()
-    wait_for(lambda: ProcessedEvent.objects.exists() and not FailedEvent.objects.exists())
+    wait_for(lambda: ProcessedEvent.objects.exists() and not StoredEvent.objects.exists())
 
 
 def run_until_it_survives(world, *arguments):

@@ -5,7 +5,7 @@ from django.core.checks import run_checks
 
 from streams_app import Stream
 from streams_app.consumer import pacing
-from streams_app.models import FailedEvent, ProcessedEvent
+from streams_app.models import ProcessedEvent, StoredEvent
 from tests.probe.models import Item
 from tests.world import numbers, publish_numbers, recorder, several_writers
 from tools.processes import wait_for
@@ -56,7 +56,7 @@ def test_a_repeat_is_never_taken_for_the_last_of_a_burst(streams, business_ids):
     for business_id in business_ids:
         stream.publish("t", {}, business_id=business_id, key="k")
     streams.drain(skip=20)
-    assert ([event.business_id for event in seen], FailedEvent.objects.count()) == (["b"], 0)
+    assert ([event.business_id for event in seen], StoredEvent.objects.count()) == (["b"], 0)
 
 
 def test_debounce_collapses_an_old_backlog_however_little_a_round_takes(world, monkeypatch):
@@ -64,8 +64,8 @@ def test_debounce_collapses_an_old_backlog_however_little_a_round_takes(world, m
     seen = recorder(Stream("s"), debounce=3600)
     publish_numbers(Stream("s"), range(12), keys=1)
     world.burst()
-    FailedEvent.objects.update(created_at=0, updated_at=0)
-    FailedEvent.objects.exclude(due_at=None).update(due_at=0)
+    StoredEvent.objects.update(created_at=0, updated_at=0)
+    StoredEvent.objects.exclude(due_at=None).update(due_at=0)
     world.burst()
     assert [event.data["n"] for event in seen] == [11]
 
@@ -90,7 +90,7 @@ def test_a_burst_larger_than_a_claim_runs_once_and_again_for_what_arrives_mid_ru
     world.background(threads=2)
     latch.entered()
     publish_numbers(stream, [1201, 1202])
-    wait_for(lambda: FailedEvent.objects.count() == 3)
+    wait_for(lambda: StoredEvent.objects.count() == 3)
     latch.open()
     world.wait_for_effects(2)
     assert (world.effects(), ProcessedEvent.objects.count()) == ([1200, 1202], 1203)

@@ -2,7 +2,7 @@ import pytest
 from django.db import connection
 
 from streams_app import Stream
-from streams_app.models import DeadLetter, FailedEvent
+from streams_app.models import DeadLetter, StoredEvent
 from tests.world import publish_numbers
 
 
@@ -16,7 +16,7 @@ def test_each_group_applies_a_business_id_once(world, caplog):
     stream.publish("u", {"n": 4}, business_id="x")
     world.burst()
     assert world.effects() == world.effects("other") == [1, 2, 3, 4]
-    assert (world.pending(), FailedEvent.objects.count()) == ([], 0)
+    assert (world.pending(), StoredEvent.objects.count()) == ([], 0)
     assert caplog.text.count("duplicate s/g t x ") == 1
     assert caplog.text.count("processed s/g ") == 4
 

@@ -10,7 +10,7 @@ from streams_app.consumer import dedup
 from streams_app.consumer.delivery import Delivery
 from streams_app.core.declarations import registry
 from streams_app.core.entries import Entry
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
 from streams_app.outbox.write import new_message
 from tests.probe.script import act
 from tests.world import publish_numbers
@@ -76,7 +76,7 @@ def test_a_renamed_group_inherits_position_memory_and_stored_events(world, admin
         assert "s/new" in admin_client.get(f"/admin/streams_app/{page}").text
     fix.open()
     world.command("stream_dlq", "replay", "--all", "--group", "s/new")
-    FailedEvent.objects.update(due_at=0)
+    StoredEvent.objects.update(due_at=0)
     world.burst()
     assert (world.effects(), world.problems()) == ([0, 1, 2], {})
 
@@ -159,7 +159,7 @@ def test_an_old_worker_keeps_a_newly_subscribed_type_for_the_new_one(world):
     for n, kind in enumerate(["new", "old", "neither"]):
         stream.publish(kind, {"n": n}, key="k")
     world.burst()
-    assert (world.effects(), FailedEvent.objects.count()) == ([], 2)
+    assert (world.effects(), StoredEvent.objects.count()) == ([], 2)
     subscribe("old", "new")
     world.background()
     world.wait_for_effects(2)
@@ -172,4 +172,4 @@ def test_a_removed_subscription_is_no_longer_kept(world):
     world.forget_declarations()
     world.declare(types=["a"]).publish("b", {})
     world.burst()
-    assert (world.effects(), FailedEvent.objects.count(), world.pending()) == ([], 0, [])
+    assert (world.effects(), StoredEvent.objects.count(), world.pending()) == ([], 0, [])

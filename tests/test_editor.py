@@ -11,8 +11,8 @@ from streams_app.core.entries import Entry
 from streams_app.errors import Refused
 from streams_app.models import (
     DeadLetter,
-    FailedEvent,
     ProcessedEvent,
+    StoredEvent,
 )
 from streams_app.operations import payloads
 from streams_app.operations.editing import Editor
@@ -137,7 +137,7 @@ def test_edit_and_replay_keeps_hidden_values_and_the_original(world, boss):
     assert (seen, DeadLetter.objects.count()) == ([(1, original | {"n": 1})], 0)
     assert (
         json.dumps(original, separators=(",", ":")).encode()
-        in FailedEvent.objects.get().original_entry().fields
+        in StoredEvent.objects.get().original_entry().fields
     )
 
 

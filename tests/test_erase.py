@@ -8,7 +8,7 @@ from streams_app.runtime.leader.housekeeping import Housekeeper
 from tests.world import publish_numbers
 from tools.processes import wait_for
 
-KEY, ADDRESS = "ann@example.com", "1 Rose Lane"
+KEY, ADDRESS = "ann@example.com", "1 Rose PartitionCursor"
 ERASE = ("stream_erase", "--key", KEY)
 
 

@@ -57,9 +57,8 @@ def log_only_to(monkeypatch, caplog):
     return install
 
 
-def test_a_flushed_outcome_is_logged_before_the_next_handler_starts(world, log_only_to):
+def test_an_outcome_is_logged_before_the_next_handler_starts(world, log_only_to):
     stream, log, lines_before = Stream("s"), StringIO(), []
-    stream.group("g", flush_each=True)
     log_only_to(logging.StreamHandler(log))
     stream.handler("t", group="g")(lambda _: lines_before.append(log.getvalue().count("\n")))
     publish_numbers(stream, range(50))

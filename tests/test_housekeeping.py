@@ -4,7 +4,7 @@ from django.db.models import F
 
 from streams_app import Stream
 from streams_app.core import clock
-from streams_app.models import DeadLetter, FailedEvent, GroupRecord, OutboxEvent, ProcessedEvent
+from streams_app.models import DeadLetter, GroupRecord, OutboxEvent, ProcessedEvent, StoredEvent
 from streams_app.runtime.leader import housekeeping
 from streams_app.runtime.leader.audit_groups import Auditor
 from streams_app.runtime.leader.housekeeping import Housekeeper
@@ -117,15 +117,15 @@ def test_old_dedup_rows_and_decided_dead_letters_go_but_open_ones_stay(world, se
     world.burst()
     world.command("stream_dlq", "discard", "--all", "--type", "discarded")
     ProcessedEvent.objects.update(processed_at=LONG_AGO)
-    FailedEvent.objects.update(updated_at=LONG_AGO)
+    StoredEvent.objects.update(updated_at=LONG_AGO)
     # While the outbox could resend an event as old as that, its dedup row is needed.
     OutboxEvent.objects.update(time=LONG_AGO)
     world.burst()
-    assert (ProcessedEvent.objects.count(), FailedEvent.objects.count()) == (2, 2)
+    assert (ProcessedEvent.objects.count(), StoredEvent.objects.count()) == (2, 2)
     OutboxEvent.objects.update(time=F("created_at"))
     world.burst()
     assert set(ProcessedEvent.objects.values_list("type", flat=True)) == left
-    assert FailedEvent.objects.get().type == DeadLetter.objects.get().type == "dead"
+    assert StoredEvent.objects.get().type == DeadLetter.objects.get().type == "dead"
 
 
 def test_a_dedup_row_stays_while_its_entry_is_in_the_stream(world):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from streams_app.broker import Broker, GroupReader
-from streams_app.models import DeadLetter, FailedEvent
+from streams_app.models import DeadLetter, StoredEvent
 from tests.world import publish_numbers, several_writers
 
 
@@ -31,10 +31,10 @@ def test_a_retry_holds_its_key_and_no_other(world):
     publish_numbers(stream, range(1, 300), keys=2)
     world.burst()
     assert (world.effects(), world.pending()) == (list(range(1, 300, 2)), [])
-    FailedEvent.objects.filter(attempts=1).update(due_at=0)
+    StoredEvent.objects.filter(attempts=1).update(due_at=0)
     world.burst()
     world.assert_in_order(300)
-    assert not FailedEvent.objects.exists()
+    assert not StoredEvent.objects.exists()
 
 
 def test_an_entry_pending_elsewhere_holds_its_key_and_no_other(world):
@@ -110,7 +110,7 @@ def test_a_queue_whose_worker_died_before_promoting_is_picked_up(world):
     publish_numbers(stream, [0], fails=1)
     publish_numbers(stream, [1, 2])
     world.burst()
-    FailedEvent.objects.filter(attempts=1).delete()
+    StoredEvent.objects.filter(attempts=1).delete()
     world.burst()
     assert world.effects() == [1, 2]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from streams_app import Reject, Stream
-from streams_app.models import DeadLetter, FailedEvent, OperatorAction, ProcessedEvent
+from streams_app.models import DeadLetter, OperatorAction, ProcessedEvent, StoredEvent
 from tests.world import publish_numbers, several_writers
 from tools.processes import wait_for
 
@@ -98,8 +98,8 @@ def test_a_replay_does_not_run_if_a_running_event_overtakes_it_meanwhile(world, 
     world.background(threads=2)
     running.entered()
     assert "Replayed 2 " in world.command("stream_dlq", "replay", "--all", "--key", "k1")
-    replayed_at = FailedEvent.objects.filter(key="k1").earliest("id").due_at
-    wait_for(FailedEvent.objects.filter(key="k1", due_at__gt=replayed_at).exists)
+    replayed_at = StoredEvent.objects.filter(key="k1").earliest("id").due_at
+    wait_for(StoredEvent.objects.filter(key="k1", due_at__gt=replayed_at).exists)
     running.open()
     wait_for(lambda: DeadLetter.objects.filter(error__startswith="Overtaken").count() == 2)
     publish_numbers(rejected, [7], keys=2)

@@ -9,11 +9,12 @@ from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.ordering import Pending, order
 from streams_app.consumer.outcome import Kind
 from streams_app.consumer.pacing import BusyKeys, RoundSize
-from streams_app.consumer.plan import Start, StoredState, Subscription, defer_behind, plan
+from streams_app.consumer.plan import StoredState, defer_behind, plan
+from streams_app.consumer.subscription import Start, Subscription
 from streams_app.core.declarations import Group, Handler, StreamOptions
 from streams_app.core.entries import Entry
 from streams_app.core.message import Message
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
 
 pytestmark = pytest.mark.once
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
@@ -58,7 +59,7 @@ def test_a_batch_passes_over_other_keys_but_not_its_own():
 def test_a_batch_holds_a_business_id_once_and_no_retry():
     events = deliveries(("batched", "a", "x"), ("batched", "b", "x"), ("batched", "c"))
     assert shown(plan(events, StoredState()))[1] == [[0, 2], [1]]
-    events[2].row = FailedEvent(attempts=2, cause="ValueError")
+    events[2].row = StoredEvent(attempts=2, cause="ValueError")
     assert shown(plan(events, StoredState()))[1] == [[0], [1], [2]]
 
 

@@ -7,10 +7,10 @@ from streams_app.db import paging
 from streams_app.models import (
     AuditRecord,
     DeadLetter,
-    FailedEvent,
     GroupRecord,
-    Lane,
     OutboxEvent,
+    PartitionCursor,
+    StoredEvent,
     Tally,
 )
 from tests.world import publish_numbers
@@ -39,7 +39,8 @@ def test_an_idle_relay_notices_and_keeps_first_sent_order(world):
     stream.publish("t", {"n": 0})
     world.background()
     wait_for(lambda: len(world.entries()) == 2)
-    first = world.entries()
+    first_ids = [entry_id.decode() for entry_id, _ in world.redis().xrange("s")]
+    first = [e | {"firstentry": id_} for e, id_ in zip(world.entries(), first_ids, strict=True)]
 
     def receiver(count, **kwargs):
         counts.append(count)
@@ -121,7 +122,7 @@ def test_a_group_that_has_never_run_still_gets_everything(world):
     world.command("migrate", "-v0")
     publish_numbers(stream, range(5))
     world.burst("--group", "s/g")
-    assert Lane.objects.get().mark == 0
+    assert PartitionCursor.objects.get().acked_through == 0
     world.flush()
     world.burst()
     assert world.effects() == world.effects("late") == list(range(5))
@@ -161,8 +162,8 @@ def test_another_producers_maxlen_keeps_order(world, who_notices):
     world.relay() if who_notices == "relay" else world.burst("--no-relay")
     world.burst()
     world.assert_in_order(40)
-    assert not FailedEvent.objects.exists()
-    assert not Lane.objects.get().has_displaced
+    assert not StoredEvent.objects.exists()
+    assert not PartitionCursor.objects.get().has_displaced
 
 
 @pytest.mark.parametrize("relay_first", [False, True])
@@ -217,7 +218,7 @@ def test_a_resend_neither_repeats_a_dead_letter_nor_undoes_a_discard(world, deci
     fix.open()
     world.flush()
     world.burst("--group", "g")
-    assert (len(world.entries()), world.effects(), FailedEvent.objects.count()) == (1, [], 1)
+    assert (len(world.entries()), world.effects(), StoredEvent.objects.count()) == (1, [], 1)
 
 
 @pytest.mark.parametrize("who_notices", ["relay", "worker"])

@@ -16,7 +16,7 @@ from streams_app.db import checkpoints
 from streams_app.db.dialect import DedupRow
 from streams_app.db.dialects import dialect_of
 from streams_app.errors import GroupChanged
-from streams_app.models import Checkpoint, DeadLetter, Lane, OutboxEvent
+from streams_app.models import Checkpoint, DeadLetter, OutboxEvent, PartitionCursor
 from streams_app.operations import payloads
 from streams_app.runtime.connections import ConnectionPool
 from tests.world import DATABASE, on_postgres, publish_numbers
@@ -132,7 +132,7 @@ def test_a_newer_backup_after_an_older_one(world):
 
 def test_a_checkpoint_that_outlasts_its_database_acknowledges_nothing():
     class Failover:
-        def commit(self, partitions, unflushed):
+        def commit(self, partitions):
             in_flight.discard()  # As the consumer's own thread does, while the heartbeat waits.
             raise DatabaseError
 
@@ -166,7 +166,7 @@ def test_nothing_is_confirmed_or_pruned_before_the_rewind(world):
     restore()
     world.configure(KEEP_OUTBOX=0)
     world.relay()
-    assert (Lane.objects.get().mark, OutboxEvent.objects.count()) == (0, 5)
+    assert (PartitionCursor.objects.get().acked_through, OutboxEvent.objects.count()) == (0, 5)
     assert world.status()["streams"]["s"]["groups"]["g"]["backlog"] == 5
 
 

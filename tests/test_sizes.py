@@ -5,7 +5,7 @@ from django.db import connection
 
 from streams_app import Stream
 from streams_app.core.chunks import MIB, bounded
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
 from tests.world import publish_numbers
 
 LARGE = "x" * 500_000
@@ -30,7 +30,7 @@ def test_a_batch_of_large_events_holds_a_few_megabytes(world, source):
     if source == "released":
         world.redis().xclaim("s", "g", "x", 0, world.strand(61), time=1, retrycount=0, justid=True)
     world.burst()
-    FailedEvent.objects.filter(attempts=1).update(due_at=0)
+    StoredEvent.objects.filter(attempts=1).update(due_at=0)
     world.burst()
     assert numbers == list(range(small + 60))
     assert 2 * len(LARGE) <= max(sizes) < 14 * MIB

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from streams_app.db.leases import dead_workers_here, live_leases
-from streams_app.models import DeadLetter, FailedEvent, ProcessedEvent
+from streams_app.models import DeadLetter, ProcessedEvent, StoredEvent
 from tests.probe.models import Owner
 from tests.world import on_postgres, publish_numbers, several_writers
 from tools.processes import free_port, wait_for
@@ -57,7 +57,7 @@ def test_a_hung_statement_gives_up_its_locks_while_its_process_lives_on(world):
     world.worker()
     long_job.entered()
     stream.publish("t", {})
-    assert wait_for(FailedEvent.objects.first).cause.startswith("HandlerTimeout")
+    assert wait_for(StoredEvent.objects.first).cause.startswith("HandlerTimeout")
     Owner.objects.create(name="locked")
     assert (Owner.objects.count(), long_job.calls) == (1, 1)
 
@@ -80,7 +80,7 @@ def test_a_blocked_event_loop_does_not_hold_other_async_handlers(world):
     blocking.entered()
     publish_numbers(quick, range(3))
     world.wait_for_effects(3, "quick")
-    assert (world.effects("quick"), FailedEvent.objects.count()) == ([0, 1, 2], 0)
+    assert (world.effects("quick"), StoredEvent.objects.count()) == ([0, 1, 2], 0)
 
 
 def test_an_event_that_kills_processes_takes_its_neighbours_down_only_once(world):
@@ -118,8 +118,9 @@ def test_a_process_over_max_memory_is_replaced(world):
     for n in range(2):
         publish_numbers(stream, [n])
         wait_for(lambda n=n: worker.log.count("over --max-memory") > n)
+        world.wait_for_effects(n + 1)
     assert (world.effects(), len(set(world.effects(column="pid")))) == ([0, 1], 2)
-    assert (worker.stop(), FailedEvent.objects.count()) == (0, 0)
+    assert (worker.stop(), StoredEvent.objects.count()) == (0, 0)
 
 
 @pytest.mark.once

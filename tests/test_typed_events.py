@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from streams_app import InvalidEvent, Stream, testing
 from streams_app.core.declarations import registry
-from streams_app.models import DeadLetter, FailedEvent, OutboxEvent
+from streams_app.models import DeadLetter, OutboxEvent, StoredEvent
 from tests import manual
 from tests.probe import versions
 from tests.probe.models import Effect
@@ -108,7 +108,7 @@ def test_what_an_old_worker_applied_is_no_conflict_in_the_new_version(pruned):
     deploy(2)([1, 2])
     assert len(testing.drain().duplicate) == 1
     assert list(Effect.objects.order_by("n").values_list("type", flat=True)) == ["1", "2 EUR"]
-    assert not FailedEvent.objects.exists()
+    assert not StoredEvent.objects.exists()
 
 
 def test_other_data_in_the_new_version_is_a_conflict():
@@ -125,7 +125,7 @@ def test_an_old_worker_leaves_a_repeat_of_what_a_new_one_applied():
     deploy(1)([1])
     assert not testing.drain().dead
     deploy(2)
-    assert (len(testing.drain().duplicate), FailedEvent.objects.count()) == (1, 0)
+    assert (len(testing.drain().duplicate), StoredEvent.objects.count()) == (1, 0)
 
 
 @pytest.mark.parametrize("old_has_a_class", [True, False])
@@ -137,7 +137,7 @@ def test_a_newer_event_holds_its_key_until_a_newer_worker_comes(old_has_a_class)
         registry._groups.clear()
         Stream("s").handler("paid", group="g")(lambda e: Effect.objects.create(n=e.data["n"]))
     assert not testing.drain(skip=86400).dead
-    waiting = FailedEvent.objects.order_by("id").first()
+    waiting = StoredEvent.objects.order_by("id").first()
     assert (waiting.attempts, "declares version 2" in waiting.error) == (0, True)
     deploy(2)
     testing.drain()
@@ -199,7 +199,7 @@ def test_a_rolling_deploy_from_version_1_to_2(world):
     world.forget_declarations()
     publish_new = versions.declare(2)
     publish_new(range(15, 25))
-    wait_for(FailedEvent.objects.filter(waits_for="newer").exists)
+    wait_for(StoredEvent.objects.filter(waits_for="newer").exists)
     world.worker(environment=release(2)).logged("serves")
     for start in range(25, 105, 10):  # Each also repeats some of what the other has published.
         (publish_old if start % 20 == 5 else publish_new)(range(start - 3, start + 10))
@@ -207,6 +207,6 @@ def test_a_rolling_deploy_from_version_1_to_2(world):
     wait_for(lambda: len(world.effects()) > 40)
     old.stop()
     world.wait_for_effects(105)
-    wait_for(lambda: not FailedEvent.objects.filter(state="waiting") and not world.pending())
+    wait_for(lambda: not StoredEvent.objects.filter(state="waiting") and not world.pending())
     world.assert_in_order(105)
     assert (set(world.effects(column="type")), DeadLetter.objects.count()) == ({"1", "2 EUR"}, 0)

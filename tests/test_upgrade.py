@@ -5,7 +5,7 @@ from django.core.management.color import no_style
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 
-from streams_app.models import DeadLetter, FailedEvent, ScheduledEvent
+from streams_app.models import DeadLetter, ScheduledEvent, StoredEvent
 from tests.upgrade import scenario
 from tests.world import on_postgres
 
@@ -50,20 +50,20 @@ def first_migration(world):
 
 @pytest.fixture
 def upgraded(world, first_migration):
-    recording = scenario.load()
+    recording = scenario.load(1)
     load_tables(recording["tables"])
     for key, stream in recording["streams"].items():
         load_stream(world.redis(key), key, stream)
     stream = scenario.declare(world)
     world.command("migrate", "-v0")
-    FailedEvent.objects.exclude(due_at=None).update(due_at=0)
+    StoredEvent.objects.exclude(due_at=None).update(due_at=0)
     return stream
 
 
 @on_postgres
 def test_the_first_migration_builds_the_released_tables(first_migration):
     with connection.cursor() as cursor:
-        for name, table in scenario.load()["tables"].items():
+        for name, table in scenario.load(1)["tables"].items():
             columns = connection.introspection.get_table_description(cursor, name)
             constraints = connection.introspection.get_constraints(cursor, name).values()
             indexes = [[c["columns"], c["unique"]] for c in constraints if not c["check"]]
@@ -86,7 +86,7 @@ def test_all_that_was_owed_is_applied_once_and_in_order(world, upgraded, then):
     assert world.effects(key="queue") == [30, 40, 50]
     assert world.effects(column="attempt", n__in=RETRYING + CLAIMED) == [2] * 4
     assert world.pending() == world.pending(key="flat") == []
-    assert dict(FailedEvent.objects.values_list("business_id", "state")) == {
+    assert dict(StoredEvent.objects.values_list("business_id", "state")) == {
         "dead": "dead",
         "processed": "dead",
         "": "dead",

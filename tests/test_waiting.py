@@ -10,7 +10,7 @@ from django.db.models import F
 
 from streams_app import Retry, Snooze, Stream
 from streams_app.core.declarations import RateLimit
-from streams_app.models import DeadLetter, FailedEvent, HandlerState, ProcessedEvent
+from streams_app.models import DeadLetter, HandlerState, ProcessedEvent, StoredEvent
 from tests.probe.models import Effect, Owner
 from tests.world import numbers, on_postgres, publish_numbers, recorder, several_writers
 from tools.processes import wait_for
@@ -29,7 +29,7 @@ def test_a_snooze_holds_its_key_and_is_counted_apart(streams):
     publish_numbers(stream, range(3), keys=2)
     streams.drain()
     streams.drain(skip=timedelta(minutes=25))
-    row = FailedEvent.objects.get(snoozes__gt=0)
+    row = StoredEvent.objects.get(snoozes__gt=0)
     assert (row.attempts, row.snoozes, Effect.objects.get().n) == (0, 3, 1)
     assert [note["text"] for note in row.attempt_history()] == ["Snoozed for 600 s"] * 3
     closed.clear()
@@ -112,7 +112,7 @@ def test_a_rate_counts_retries_spares_duplicates_and_holds_no_other_handlers_key
     assert len(starts) == 3
     streams.drain(skip=125)
     assert (sorted(starts), numbers(free)) == ([0, 0, 1, 2, 3], [1, 0])
-    assert not FailedEvent.objects.exists()
+    assert not StoredEvent.objects.exists()
 
 
 def test_a_batch_is_halved_under_a_rate_until_a_bad_event_and_a_conflict_stand_alone(streams):
@@ -142,7 +142,7 @@ def test_a_burst_leaves_what_it_has_snoozed_for_the_next(world):
     publish_numbers(Stream("s"), range(3), keys=3)
     for snoozes in (1, 2):
         world.burst()
-        assert list(FailedEvent.objects.values_list("snoozes", flat=True)) == [snoozes] * 3
+        assert list(StoredEvent.objects.values_list("snoozes", flat=True)) == [snoozes] * 3
 
 
 def test_a_rate_allows_no_burst_after_a_restart_or_a_flush(world):
@@ -167,7 +167,7 @@ def test_workers_share_one_rate_and_a_backlog_does_not_spin(world):
     times = sorted(ProcessedEvent.objects.values_list("processed_at", flat=True))
     assert (times[-1] - times[0]).total_seconds() > (len(times) - 2) / 20
     # Each claim and each release raises a row's version.
-    assert sum(FailedEvent.objects.values_list("version", flat=True)) < 1500
+    assert sum(StoredEvent.objects.values_list("version", flat=True)) < 1500
 
 
 def test_a_burst_keeps_to_a_quick_rate(world):

@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 from django.db import connection, connections
 
-from streams_app.models import DeadLetter, FailedEvent, Lease
+from streams_app.models import DeadLetter, Lease, StoredEvent
 from tests.world import on_postgres, publish_numbers, several_writers
 from tools.processes import free_port, wait_for
 
@@ -123,7 +123,7 @@ def test_an_outage_during_a_retry_gives_the_attempt_back(world):
     publish_numbers(stream, [0], fails=1, **latch.data)
     world.burst()
     latch.path.unlink()
-    FailedEvent.objects.update(due_at=0)
+    StoredEvent.objects.update(due_at=0)
     world.background()
     latch.entered(2)
     with connection.cursor() as cursor:

@@ -1,6 +1,7 @@
 """A test's Redis, declarations and workers."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -17,7 +18,7 @@ from django.db import connection, connections, transaction
 
 from streams_app.broker import Broker, StreamKey
 from streams_app.core.declarations import registry
-from streams_app.models import FailedEvent, GroupRecord, StreamRecord
+from streams_app.models import GroupRecord, StoredEvent, StreamRecord
 from streams_app.runtime.in_process import InProcess
 from streams_app.runtime.options import WorkerOptions
 from streams_app.runtime.signals import StopRequest
@@ -91,14 +92,25 @@ class Latch:
         self.path.touch()
 
 
+class _Warnings:
+    def __init__(self):
+        self.texts = []
+
+    def filter(self, record):
+        self.texts.append(str(record.msg))
+        return True
+
+
 class World:
     def __init__(self, topology, settings, folder):
         self.settings, self.folder = settings, folder
         self.declarations, self.processes, self.workers, self.latches = [], [], [], []
         self.overrides = {"WAKE_IN_TESTS": True}
+        self.expects_repairs, self._warnings = False, _Warnings()
         self.use(topology)
 
     def __enter__(self):
+        logging.getLogger("streams_app").addFilter(self._warnings)
         self.flush()
         GroupRecord.objects.all().delete()
         StreamRecord.objects.all().delete()
@@ -108,6 +120,11 @@ class World:
         self.stop_all()
         for process in self.processes:
             print(process.log)
+        logging.getLogger("streams_app").removeFilter(self._warnings)
+        logs = [*(process.log for process in self.processes), *self._warnings.texts]
+        # A repair would hide from the test that another mechanism had failed.
+        has_repaired = any("had missed, and has queued" in log for log in logs)
+        assert has_repaired == self.expects_repairs, f"The audit repaired a hole: {has_repaired}"
 
     def stop_all(self):
         for latch in self.latches:
@@ -238,7 +255,7 @@ class World:
 
     def wait_for_effects(self, count, group="g", seconds=60):
         def describe():
-            stored = list(FailedEvent.objects.values_list("state", "attempts", "error")[:5])
+            stored = list(StoredEvent.objects.values_list("state", "attempts", "error")[:5])
             return f"{count} effects, but found {self.effects(group)[:50]}; stored: {stored}"
 
         wait_for(lambda: Effect.objects.filter(group=group).count() >= count, describe, seconds)

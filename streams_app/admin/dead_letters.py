@@ -18,17 +18,17 @@ from streams_app.admin import failures, filters
 from streams_app.admin.base import actor, filters_of, show_row, show_time, way_back
 from streams_app.admin.decisions import Decision
 from streams_app.admin.tables import column
-from streams_app.consumer.overtaking import overtaken
+from streams_app.consumer.stored.overtaking import overtaken
 from streams_app.core.declarations import registry
 from streams_app.core.text import printable
 from streams_app.errors import Refused
-from streams_app.models import DeadLetter, FailedEvent, ProcessedEvent
+from streams_app.models import DeadLetter, ProcessedEvent, StoredEvent
 from streams_app.operations import awaited, causes, dead_letters
 from streams_app.operations.editing import Editor
 from streams_app.operations.selection import Rows
 
 MOST_CAUSES, MOST_MESSAGES, MOST_EXAMINED = 200, 300, 20_000
-State = FailedEvent.State
+State = StoredEvent.State
 
 
 def _order_warning(rows: Rows) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def _confirms_disorder(request: HttpRequest) -> bool:
     return request.POST.get("out_of_order") == "1"
 
 
-def _decision(row: FailedEvent) -> str:
+def _decision(row: StoredEvent) -> str:
     names = {"who": row.decided_by}
     if row.state == State.DISCARDED:
         return _("discarded by %(who)s") % names
@@ -63,7 +63,7 @@ def _decision(row: FailedEvent) -> str:
     return _("replayed by %(who)s") % names
 
 
-def _outcome(row: FailedEvent) -> str:
+def _outcome(row: StoredEvent) -> str:
     if row.state == State.DISCARDED:
         return _("Its group will never apply it.")
     if row.state == State.WAITING:
@@ -106,7 +106,7 @@ class DeadLetterAdmin(failures.FailureAdmin):
         return super().changelist_view(request, context)
 
     @column(gettext_lazy("last change"))
-    def changed(self, row: FailedEvent) -> str:
+    def changed(self, row: StoredEvent) -> str:
         time = show_time(row.updated_at)
         return time if row.state == State.DEAD else f"{time}, {_decision(row)}"
 
@@ -137,14 +137,14 @@ class DeadLetterAdmin(failures.FailureAdmin):
         )
         return self.decide(request, rows.filter(state=State.DEAD), decision)
 
-    def status_facts(self, row: FailedEvent) -> list[tuple[str, str]]:
+    def status_facts(self, row: StoredEvent) -> list[tuple[str, str]]:
         if row.state == State.DEAD:
-            holds = "" if row.line is None else _("Later events of its key wait for it.")
+            holds = "" if row.active_queue is None else _("Later events of its key wait for it.")
             return [(_("State"), _("dead letter")), (_("Order"), holds)]
         facts = [(_("State"), _decision(row)), (_("Outcome"), _outcome(row))]
         return facts + (super().status_facts(row) if row.state == State.WAITING else [])
 
-    def details(self, request: HttpRequest, row: FailedEvent) -> dict[str, Any]:
+    def details(self, request: HttpRequest, row: StoredEvent) -> dict[str, Any]:
         details = super().details(request, row)
         if row.state != State.DEAD:
             return details | {"buttons": []}
@@ -215,7 +215,7 @@ class DeadLetterAdmin(failures.FailureAdmin):
             **_order_warning(self.usual_rows(request).filter(id=row.id)),
         )
 
-    def _edit(self, request: HttpRequest, row: FailedEvent, version: str, text: str) -> str:
+    def _edit(self, request: HttpRequest, row: StoredEvent, version: str, text: str) -> str:
         """Return the refusal, or ""."""
         if row.state != State.DEAD or version != str(row.version):
             return dead_letters.edit_is_stale()

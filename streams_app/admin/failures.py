@@ -17,7 +17,8 @@ from streams_app.admin.tables import column
 from streams_app.core import clock
 from streams_app.core.declarations import registry
 from streams_app.core.text import printable, shorten
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
+from streams_app.models.inbox import Phase
 from streams_app.operations import actions, awaited, causes, payloads, waiting
 from streams_app.operations.selection import Rows, about
 
@@ -32,9 +33,9 @@ FILTERS = (
 )
 
 
-def next_attempt(row: FailedEvent) -> str:
-    if row.run:
-        return _("running on %(worker)s") % {"worker": row.owner}
+def next_attempt(row: StoredEvent) -> str:
+    if row.phase is Phase.CLAIMED:
+        return _("running on %(worker)s") % {"worker": row.claimed_by}
     if row.waits_for == row.Wait.RATE:
         return _("in its turn, under the handler's rate")
     if row.waits_for == row.Wait.BREAKER:
@@ -51,7 +52,7 @@ def next_attempt(row: FailedEvent) -> str:
     return show_time(row.due_at)
 
 
-def upgrade_note(row: FailedEvent) -> str:
+def upgrade_note(row: StoredEvent) -> str:
     message = payloads.read(row.stream, row.entry())
     declared = message and registry.options_of(row.stream).event_types.get(message.type)
     if not (message and declared) or message.context.version >= declared.version:
@@ -60,7 +61,7 @@ def upgrade_note(row: FailedEvent) -> str:
     return text % {"old": message.context.version, "new": declared.version}
 
 
-def _history(row: FailedEvent, notes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _history(row: StoredEvent, notes: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Its attempts, and between them what operators decided."""
     lines = [note | {"time": datetime.fromisoformat(note["time"])} for note in notes]
     for decision in actions.decisions(row.identity):
@@ -75,7 +76,7 @@ class FailureAdmin(DecidingAdmin):
     list_filter: ClassVar[Any] = (filters.DatabaseFilter, *FILTERS)
 
     @column(gettext_lazy("error"))
-    def summary(self, row: FailedEvent) -> str:
+    def summary(self, row: StoredEvent) -> str:
         return shorten(payloads.error_line(row), 140)
 
     def get_search_results(self, request: HttpRequest, queryset: Rows, search_term: str) -> Any:
@@ -91,11 +92,11 @@ class FailureAdmin(DecidingAdmin):
             "undescribed": count - sum(variant.count for variant in found),
         }
 
-    def status_facts(self, row: FailedEvent) -> list[tuple[str, str]]:
+    def status_facts(self, row: StoredEvent) -> list[tuple[str, str]]:
         blocked = awaited.by_groups([(row.stream, row.group)])
         return [(_("Next attempt"), next_attempt(row)), (_("Held up"), " ".join(blocked))]
 
-    def details(self, request: HttpRequest, row: FailedEvent) -> dict[str, Any]:
+    def details(self, request: HttpRequest, row: StoredEvent) -> dict[str, Any]:
         errors, entry, known = payloads.errors(row), row.entry(), row.secrets()
         facts = [
             *self.status_facts(row),
@@ -136,11 +137,11 @@ class RetryingAdmin(FailureAdmin):
     }
 
     def get_queryset(self, request: HttpRequest) -> Rows:
-        return super().get_queryset(request).filter(state=FailedEvent.State.WAITING)
+        return super().get_queryset(request).filter(state=StoredEvent.State.WAITING)
 
     @column(gettext_lazy("next attempt"))
-    def due(self, row: FailedEvent) -> str:
-        return f"#{row.attempts + (not row.run)}: {next_attempt(row)}"
+    def due(self, row: StoredEvent) -> str:
+        return f"#{row.attempts + (not row.claim_kind)}: {next_attempt(row)}"
 
     @admin.action(description=gettext_lazy("Run selected events now"), permissions=["run"])
     def run_now(self, request: HttpRequest, rows: Rows) -> HttpResponse:

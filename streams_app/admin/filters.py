@@ -15,7 +15,7 @@ from streams_app.core.text import printable, shorten
 from streams_app.db import registration
 from streams_app.db.aliases import candidate_aliases, home_alias, outbox_aliases
 from streams_app.db.clock import DatabaseNow
-from streams_app.models import FailedEvent, OutboxEvent
+from streams_app.models import OutboxEvent, StoredEvent
 from streams_app.operations import causes
 from streams_app.operations.selection import Rows, of_group
 from streams_app.operations.status import all_streams
@@ -152,7 +152,7 @@ class DecisionFilter(FilterWithDefault, ChoiceFilter):
         return "dead"
 
     def conditions(self) -> dict[str, tuple[Any, Q]]:
-        state, has_died = FailedEvent.State, Q(first_dead_at__isnull=False)
+        state, has_died = StoredEvent.State, Q(first_dead_at__isnull=False)
         return {
             "dead": (_("Undecided"), Q(state=state.DEAD)),
             "replayed": (_("Replayed"), Q(has_died, state__in=[state.WAITING, state.RESOLVED])),

@@ -2,30 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from enum import StrEnum
 from typing import NamedTuple
 
 from django.db.models import QuerySet
 
 from streams_app.broker import Broker, StreamKey
 from streams_app.conf import get_settings
-from streams_app.consumer import dedup, key_queue
+from streams_app.consumer import dedup
 from streams_app.consumer.delivery import Delivery
-from streams_app.consumer.outboxes import delivery_of
-from streams_app.consumer.plan import Subscription
-from streams_app.consumer.planner import start_of
-from streams_app.consumer.restore import load_rows
+from streams_app.consumer.outboxes import delivery_of, load_rows
+from streams_app.consumer.stored import owed
+from streams_app.consumer.stored.owed import Verdict
 from streams_app.core import clock
 from streams_app.core.declarations import Group, matches
 from streams_app.core.entries import position_at, position_instant, to_position
 from streams_app.db import catalog, identity, inbox, paging
+from streams_app.db.inbox import Processed
 from streams_app.db.transactions import guarded_transaction
 from streams_app.models import (
     AuditRecord,
-    FailedEvent,
     GroupRecord,
-    Lane,
     OutboxEvent,
+    PartitionCursor,
     ProcessedEvent,
 )
 from streams_app.outbox.cursor import anchors_of, sent_rows
@@ -34,23 +32,12 @@ from streams_app.outbox.progress import Progress
 PAGE = 1000
 
 
-class Verdict(StrEnum):
-    APPLIED = "applied"
-    DUPLICATE = "duplicate"
-    SKIPPED = "skipped"
-    ON_ITS_WAY = "on_its_way"
-    WAITING = "waiting"
-    DEAD = "dead"
-    DISCARDED = "discarded"
-    HOLE = "holes"
-
-
-_BY_STATE = {
-    FailedEvent.State.WAITING.value: Verdict.WAITING,
-    FailedEvent.State.DEAD.value: Verdict.DEAD,
-    FailedEvent.State.RESOLVED.value: Verdict.APPLIED,
-    FailedEvent.State.DISCARDED.value: Verdict.DISCARDED,
-}
+ON_ITS_WAY, HOLES = "on_its_way", "holes"
+"""An event that is owed is one or the other."""
+COLUMNS = (
+    *(Verdict.APPLIED, Verdict.DUPLICATE, Verdict.SKIPPED, ON_ITS_WAY),
+    *(Verdict.WAITING, Verdict.DEAD, Verdict.DISCARDED, HOLES),
+)
 
 
 class Reach(NamedTuple):
@@ -64,12 +51,14 @@ class Reach(NamedTuple):
 
 class Page(NamedTuple):
     through: int
-    counts: Counter[Verdict]
+    counts: Counter[str]
     holes: list[int]
     """The IDs of their outbox rows."""
+    processed: dict[int, Processed]
+    """By outbox row, the dedup rows of the events that have their own."""
 
 
-def place_of(cursor: Lane) -> str:
+def place_of(cursor: PartitionCursor) -> str:
     """Its name among an `AuditRecord`'s positions."""
     return f"{cursor.alias} {cursor.partition}"
 
@@ -81,7 +70,9 @@ def _by_attempt(attempt: int) -> Verdict:
 class Ledger:
     """One group against one outbox, on one partition."""
 
-    def __init__(self, group: Group, record: GroupRecord, cursor: Lane, key: StreamKey) -> None:
+    def __init__(
+        self, group: Group, record: GroupRecord, cursor: PartitionCursor, key: StreamKey
+    ) -> None:
         self.group = group
         self.record = record
         self.cursor = cursor
@@ -95,14 +86,16 @@ class Ledger:
     def reach(self) -> Reach:
         """Ask this before reading the records, so that whatever it covers has committed."""
         group, partition = self.group, self.cursor.partition
-        self.cursor.refresh_from_db(using=self.alias, fields=["mark"])
+        self.cursor.refresh_from_db(using=self.alias, fields=["acked_through"])
         state = self.key.inspect(anchors_of(self.cursor))
         progress = Progress([group], [partition])
         row, at = progress.checkpoint(group, partition), state.groups.get(group.stored_name)
         if row is None:  # No worker of this release has served it.
             began = position_at(clock.to_instant(self.record.registered_at))
             return Reach(
-                0 if at is None or at.note else min(at.acknowledged, self.cursor.mark), began, True
+                0 if at is None or at.note else min(at.acknowledged, self.cursor.acked_through),
+                began,
+                True,
             )
         if at is None or progress.is_behind(group, partition, state):
             return Reach(row.through, row.began_after, True)
@@ -110,10 +103,12 @@ class Ledger:
         done = min(at.acknowledged, row.through) if at.pending else at.acknowledged
         has_backlog = bool(state.length) and done < to_position(state.last_id)
         if not has_backlog:  # What has left Redis and will not be resent is not on its way.
-            done = max(done, self.cursor.mark)
+            done = max(done, self.cursor.acked_through)
         # The relay is about to resend what Redis has lost beyond its cursor.
         return Reach(
-            done if state.intact else min(done, self.cursor.mark), row.began_after, has_backlog
+            done if state.intact else min(done, self.cursor.acked_through),
+            row.began_after,
+            has_backlog,
         )
 
     def pages(self, after: int, reach: Reach, *, to_the_end: bool) -> Iterator[Page]:
@@ -124,76 +119,71 @@ class Ledger:
 
     def _account(self, page: Sequence[tuple[int, int, str, int, str]], reach: Reach) -> Page:
         """Most rows are settled by their own dedup row, without reading their data."""
-        group, counts, holes = self.group, Counter[Verdict](), list[int]()
+        group, found = self.group, Page(page[-1][0], Counter(), [], {})
         handled = {name for name in {row[2] for row in page} if group.handler_for(name)}
         wanted = [row for row in page if row[2] in handled]
-        counts[Verdict.SKIPPED] += len(page) - len(wanted)
-        hashes = {row[3] for row in wanted}
-        applied = inbox.select_applied_events(group.options.using, group.stored_name, hashes)
-        doubtful = []
+        found.counts[Verdict.SKIPPED] += len(page) - len(wanted)
+        applied, doubtful = self._dedup_rows({row[3] for row in wanted}), []
         for position, row_id, _, _, event_id in wanted:
-            if event_id in applied:
-                counts[_by_attempt(applied[event_id])] += 1
+            if own := applied.get(event_id):
+                found.processed[row_id] = own
+                found.counts[_by_attempt(own.attempt)] += 1
             elif position > reach.done:
-                counts[Verdict.ON_ITS_WAY] += 1
+                found.counts[ON_ITS_WAY] += 1
             else:
                 doubtful.append(row_id)
         for rows in load_rows(self.alias, doubtful):
-            for row, verdict in zip(rows, self._look_closely(rows, reach), strict=True):
-                counts[verdict] += 1
-                holes += [row.id] if verdict is Verdict.HOLE else []
-        return Page(page[-1][0], counts, holes)
+            self._look_closely(rows, reach, found)
+        return found
 
-    def deliveries(self, rows: Sequence[OutboxEvent]) -> list[Delivery]:
+    def _dedup_rows(self, business_hashes: set[int]) -> dict[str, Processed]:
+        group = self.group
+        return inbox.select_applied_events(group.options.using, *group.stored_as, business_hashes)
+
+    def _look_closely(self, rows: Sequence[OutboxEvent], reach: Reach, found: Page) -> None:
         token, partition = identity.token_of(self.alias), self.cursor.partition
-        return [delivery_of(self.group, r, partition, r.first_position or 0, token) for r in rows]
+        each = {delivery_of(self.group, r, partition, r.position, token): r for r in rows}
+        verdicts: dict[Delivery, str] = dict(
+            owed.judge(list(each), owed.subscription_of(self.group))
+        )
+        unrecorded = {d: row for d, row in each.items() if verdicts[d] is Verdict.OWED}
+        verdicts |= self._explain(unrecorded, reach) if unrecorded else {}
+        # These are filed under a `once_per` value.
+        dedup.prepare(applied := [d for d in each if verdicts[d] is Verdict.APPLIED])
+        own = self._dedup_rows({d.dedup_row.business_hash for d in applied if d.dedup_row})
+        for delivery, row in each.items():
+            found.counts[verdicts[delivery]] += 1
+            found.holes.extend([row.id] if verdicts[delivery] == HOLES else [])
+            found.processed.update({row.id: own[row.event_id]} if row.event_id in own else {})
 
-    def _look_closely(self, rows: Sequence[OutboxEvent], reach: Reach) -> list[Verdict]:
-        alias, deliveries = self.group.options.using, self.deliveries(rows)
-        # A stored event gets its dedup row before it loses its own, so read them in this order.
-        stored = key_queue.rows_on(alias).filter(identity__in=[d.identity for d in deliveries])
-        states = dict(stored.values_list("identity", "state"))
-        found = {d: _BY_STATE[states[d.identity]] for d in deliveries if d.identity in states}
-        dedup.prepare(rest := [delivery for delivery in deliveries if delivery not in found])
-        for delivery, applied in dedup.find(rest).items():
-            if applied.event_id == dedup.row_of(delivery).event_id:
-                found[delivery] = Verdict.APPLIED
-            elif applied.is_repeated_by(delivery):
-                found[delivery] = Verdict.DUPLICATE
-        left = {row: d for row, d in zip(rows, deliveries, strict=True) if d not in found}
-        if left:
-            found |= self._unrecorded(left, reach)
-        return [found[delivery] for delivery in deliveries]
-
-    def _unrecorded(
-        self, left: dict[OutboxEvent, Delivery], reach: Reach
-    ) -> dict[Delivery, Verdict]:
-        subscription, found = Subscription(start=start_of(self.record)), {}
+    def _explain(
+        self, unrecorded: dict[Delivery, OutboxEvent], reach: Reach
+    ) -> dict[Delivery, str]:
+        """Why these have no outcome on record."""
+        found: dict[Delivery, str] = {}
         may_expire = get_settings().keep_business_ids is not None
-        for row, delivery in left.items():
+        for delivery, row in unrecorded.items():
             own_id = delivery.dedup_row is not None and not delivery.dedup_row.generated_id
-            if row.position <= reach.began_after or not (
-                subscription.wants(delivery) and self._is_owed(row)
-            ):
+            if row.position <= reach.began_after or not self._was_subscribed(row):
                 found[delivery] = Verdict.SKIPPED
             elif row.state != OutboxEvent.State.SENT or row.position > reach.done:
-                found[delivery] = Verdict.ON_ITS_WAY  # The relay has just moved it.
+                found[delivery] = ON_ITS_WAY  # The relay has just moved it.
             elif may_expire and own_id and row.position <= self.repeats_expire_through:
                 found[delivery] = Verdict.DUPLICATE
-        unexplained = {row: delivery for row, delivery in left.items() if delivery not in found}
+        unexplained = {d: row for d, row in unrecorded.items() if d not in found}
         # An earlier release may have filed it under another `once_per`.
         earlier = ProcessedEvent.objects.using(self.group.options.using).filter(
-            key_hash__in={row.key_hash for row in unexplained},
-            event_id__in=[row.event_id for row in unexplained],
+            key_hash__in={row.key_hash for row in unexplained.values()},
+            event_id__in=[row.event_id for row in unexplained.values()],
             group=self.group.stored_name,
         )
         attempts = dict(earlier.values_list("event_id", "attempt"))
-        for row, delivery in unexplained.items():
+        for delivery, row in unexplained.items():
             known = row.event_id in attempts
-            found[delivery] = _by_attempt(attempts[row.event_id]) if known else Verdict.HOLE
+            found[delivery] = _by_attempt(attempts[row.event_id]) if known else HOLES
         return found
 
-    def _is_owed(self, row: OutboxEvent) -> bool:
+    def _was_subscribed(self, row: OutboxEvent) -> bool:
         """Whether the group subscribed to its type when it was sent, and has ever since."""
         sent_at = position_instant(row.first_position or 0)
         subscriptions = (self.record.subscribed_at or {}).items()
@@ -206,7 +196,9 @@ def ledgers(broker: Broker, group: Group, aliases: Sequence[str]) -> list[Ledger
     return [
         Ledger(group, record, cursor, StreamKey(broker, stream, cursor.partition))
         for alias in aliases
-        for cursor in Lane.objects.using(alias).filter(stream=stream).order_by("partition")
+        for cursor in PartitionCursor.objects.using(alias)
+        .filter(stream=stream)
+        .order_by("partition")
         if record is not None
     ]
 

@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 from django.core.exceptions import ValidationError
 from django.db import connections, router, transaction
 from django.db.models import AutoField
+from django.db.models.lookups import Exact
 
 from streams_app.conf import get_settings
-from streams_app.core import clock
+from streams_app.core import clock, context, headers
 from streams_app.core.chunks import CHUNK
 from streams_app.core.hashing import hash64
 from streams_app.core.jsontext import canonical_json
 from streams_app.db import paging
 from streams_app.db.transactions import take_write_lock
 from streams_app.models import OutboxEvent
+from streams_app.models.fields import TENANT
 from streams_app.outbox import write
 from streams_app.tracking.fitting import row_message
 from streams_app.tracking.keys import key_text
@@ -66,6 +68,9 @@ class _Comparison:
         self.result = ModelAudit(tracker)
         self.alias = router.db_for_write(tracker.model)
         self.outbox = OutboxEvent.objects.using(self.alias)
+        if tracker.stream.keys_per_tenant:
+            tenant = context.current().headers.get(headers.TENANT, "")
+            self.outbox = self.outbox.filter(Exact(TENANT, tenant))
         self.types = {tracker.type_of(c): c for c in ("created", "updated", "deleted", "snapshot")}
         self._lately = clock.to_datetime(clock.ago(get_settings().keep_outbox / 2))
         self._events_are_owed = False

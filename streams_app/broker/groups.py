@@ -1,7 +1,7 @@
 """One consumer's view of a group, across the stream's partitions."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from streams_app.core.chunks import MIB
 from streams_app.core.codec import ORDER_FIELDS, order_key
 from streams_app.core.declarations import StreamOptions
 from streams_app.core.entries import Entry, to_position
-from streams_app.core.notes import Note
+from streams_app.core.notes import RedisCheckpoint
 from streams_app.errors import GroupChanged, GroupMissing
 
 RELEASED = "(released)"
@@ -43,7 +43,7 @@ class Summary(NamedTuple):
     own: int
     first_pending: str
     last_pending: str
-    note: Note | None
+    note: RedisCheckpoint | None
     removed: Removed
 
 
@@ -54,6 +54,8 @@ class GroupReader:
         self.group = group
         self.consumer = consumer
         self.keys: dict[int, StreamKey] = {}
+        self.was_anticipated = False
+        """Someone else had acknowledged an entry that this consumer completed."""
         self._turns: deque[StreamKey] = deque()
         self._removed: dict[int, Removed] = {}
 
@@ -134,7 +136,7 @@ class GroupReader:
             known = Removed(entries, *(to_position(id_.decode()) for id_ in ids))
             self._removed[partition] = known
         ends = ((first or b"").decode(), (last or b"").decode())
-        return Summary(pending, own, *ends, Note.parse(note), known)
+        return Summary(pending, own, *ends, RedisCheckpoint.parse(note), known)
 
     def forget(self) -> None:
         """The stream may be another one now."""
@@ -165,14 +167,17 @@ class GroupReader:
     def still_pending(self, partition: int, ids: Sequence[str]) -> set[str]:
         return set(map(to_text, self._key(partition).run("still_pending", self.group, *ids)))
 
-    def has_pending_key(self, key: bytes) -> bool:
+    def pending_of(self, keys: Collection[bytes]) -> dict[bytes, set[tuple[int, str]]]:
+        """For each of these keys that has pending entries, their partitions and IDs."""
+        found: dict[bytes, set[tuple[int, str]]] = {}
         for partition in self.keys:
             start = "-"
             while ids := [id_ for id_, _ in self.owners(partition, start, "+", _PAGE)]:
-                if key in self.order_keys(partition, ids).values():
-                    return True
+                for entry_id, key in self.order_keys(partition, ids).items():
+                    if key is not None and key in keys:
+                        found.setdefault(key, set()).add((partition, entry_id))
                 start = f"({ids[-1]}"
-        return False
+        return found
 
     def consumers(self, partition: int) -> dict[str, int]:
         """Those that have entries pending, and how many."""
@@ -184,15 +189,18 @@ class GroupReader:
 
     # Entries in flight
 
-    def acknowledge(self, partition: int, ids: Sequence[str], note: Note) -> tuple[int, int]:
+    def acknowledge(
+        self, partition: int, ids: Sequence[str], note: RedisCheckpoint
+    ) -> tuple[int, int]:
         """Return the checkpoint that Redis now relies on, and the position that is all done."""
         reply = self._key(partition).run(
             "acknowledge", self.group, str(note), *map(str.encode, ids)
         )
         if reply is None:
             raise GroupChanged
-        in_force, delivered, oldest = Note.parse(reply[0]), reply[1].decode(), reply[2]
+        in_force, delivered, oldest = RedisCheckpoint.parse(reply[0]), reply[1].decode(), reply[2]
         assert in_force is not None
+        self.was_anticipated |= reply[3] < len(ids)
         if not oldest:
             return in_force.number, to_position(delivered)
         # A deleted entry may lie just before the oldest, with nobody having looked there yet.

@@ -1,6 +1,8 @@
 """What the Redis servers say of their own configuration."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from streams_app.broker.connection import Broker
 from streams_app.errors import BrokerError, BrokerUnavailable
@@ -12,6 +14,28 @@ class ServerInfo:
     append_only: bool | None
     memory_used: float = 0
     """As a share of `maxmemory`."""
+
+
+class NodeSize(NamedTuple):
+    """The most that one node of a stream holds."""
+
+    bytes: float = 4096
+    entries: float = 100
+
+
+def node_size(broker: Broker, key: str) -> NodeSize:
+    """Redis's defaults, if it will not say."""
+    try:
+        replies = [
+            broker.call(key, "CONFIG", "GET", f"stream-node-max-{n}") for n in NodeSize._fields
+        ]
+    except BrokerUnavailable:
+        raise
+    except BrokerError:
+        return NodeSize()
+    return (
+        NodeSize(*(int(reply[1]) or math.inf for reply in replies)) if all(replies) else NodeSize()
+    )
 
 
 def ping(broker: Broker) -> None:

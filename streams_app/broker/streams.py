@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from streams_app.broker.connection import LONGEST_BLOCK, Broker
 from streams_app.conf import get_settings
+from streams_app.core.chunks import in_chunks
 from streams_app.core.entries import Entry, id_order, to_entry_id, to_position
 from streams_app.core.hashing import UNPARTITIONED
 from streams_app.core.message import FIELDS, OPTIONAL_FIELDS, Stored, shared_values
-from streams_app.core.notes import Note
+from streams_app.core.notes import RedisCheckpoint
 
 FIRST_ID = "0-0"
 
@@ -46,7 +47,7 @@ class GroupState:
     oldest_pending: str | None
     # Redis's own estimate of the backlog. It can be missing, or wrong after trimming.
     lag: int | None
-    note: Note | None = None
+    note: RedisCheckpoint | None = None
 
     @property
     def acknowledged(self) -> int:
@@ -71,7 +72,7 @@ class KeyState:
         """The position of the first entry. An empty stream has lost all up to its last ID."""
         return to_position(self.first_id) if self.first_id else to_position(self.last_id) + 1
 
-    def note_of(self, group: str) -> Note | None:
+    def note_of(self, group: str) -> RedisCheckpoint | None:
         return self.groups[group].note if group in self.groups else None
 
     def acknowledged_by_all(self, known_groups: set[str]) -> int | None:
@@ -130,7 +131,11 @@ class StreamKey:
         intact, length, first, last, groups = self.run("inspect", *_anchor_arguments(anchors))
         states = {
             to_text(name): GroupState(
-                delivered.decode(), pending, oldest and oldest.decode(), lag, Note.parse(note)
+                delivered.decode(),
+                pending,
+                oldest and oldest.decode(),
+                lag,
+                RedisCheckpoint.parse(note),
             )
             for name, delivered, pending, oldest, lag, note in groups
         }
@@ -150,6 +155,12 @@ class StreamKey:
     def entries(self, start: str = "-", end: str = "+", count: int = 100) -> list[Entry]:
         reply = self.call("XRANGE", start, end, "COUNT", count)
         return [Entry(self.partition, entry_id.decode(), fields) for entry_id, fields in reply]
+
+    def beside(self, entry_id: str, count: int, *, backward: bool) -> list[Entry]:
+        """Nearest first."""
+        command, end = ("XREVRANGE", "-") if backward else ("XRANGE", "+")
+        reply = self.call(command, f"({entry_id}", end, "COUNT", count)
+        return [Entry(self.partition, id_.decode(), fields) for id_, fields in reply]
 
     def newest(self, count: int) -> list[Entry]:
         reply = self.call("XREVRANGE", "+", "-", "COUNT", count)
@@ -189,15 +200,16 @@ class StreamKey:
         return int(self.run("remove_consumers", group, int(idle * 1000), *live_workers))
 
     def begin_term(
-        self, group: str, seen: GroupState | None, note: Note, start: int | None
+        self, group: str, seen: GroupState | None, note: RedisCheckpoint, start: int | None
     ) -> bool:
         """With `start`, create the group afresh there. False if it is no longer as `seen`."""
         expected = "missing" if seen is None else str(seen.note or "no note")
         place = "" if start is None else to_entry_id(start)
         return bool(self.run("begin_term", group, expected, str(note), place))
 
-    def delete(self, positions: Sequence[int]) -> None:
-        self.call("XDEL", *map(to_entry_id, positions))
+    def delete(self, ids: Sequence[str]) -> None:
+        for some in in_chunks(ids):
+            self.call("XDEL", *some)
 
     def destroy_group(self, group: str) -> None:
         if group in self.inspect().groups:

@@ -12,18 +12,18 @@ from contextlib import contextmanager
 
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
-from streams_app.consumer.parking import Parking, Reason
+from streams_app.consumer.stored.parking import Parking, Reason
 from streams_app.core.declarations import Group, Handler
 from streams_app.db import catalog
 from streams_app.db.aliases import home_alias
 from streams_app.db.clock import DatabaseNow
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import Retry
-from streams_app.models import FailedEvent, HandlerState
+from streams_app.models import HandlerState, StoredEvent
 
 logger = logging.getLogger("streams_app")
 
-Wait = FailedEvent.Wait
+Wait = StoredEvent.Wait
 FAILURES_TO_OPEN = 10
 FIRST_WAIT, LONGEST_WAIT = 1.0, 30.0
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -64,13 +64,13 @@ class Breaker:
             return math.inf
         if (wait := (state.next_probe_at - state.now).total_seconds()) > 0:
             return wait
-        self.parking.change(self._next_probe(state.probes), due_at=0, waits_for=Wait.PROBE)
+        self.parking.wake(self._next_probe(state.probes), Wait.PROBE)
         return FIRST_WAIT
 
     def _next_probe(self, probes: int) -> list[int]:
         """Step further and further back, and then all over. Newcomers get three in four."""
         if not (oldest := self.parking.first_ids(1)):
-            self.probed.change_all(due_at=self.parking.due_at)
+            self.probed.merge_into(self.parking)
             oldest = self.parking.first_ids(1)
         newest = self.parking.first_ids(1, newest=True)
         is_newcomer = newest > self.probed.first_ids(1, newest=True)
@@ -132,4 +132,4 @@ class Breaker:
 
     def _release(self, near: int | None, waits_for: str | None) -> None:
         for parking in (self.parking, self.probed):
-            parking.release_nearest_first(near, waits_for)
+            parking.wake_nearest_first(near, waits_for)

@@ -14,10 +14,9 @@ from streams_app.broker.groups import Summary
 from streams_app.consumer.outboxes import Outboxes
 from streams_app.consumer.ownership import Ownership, agrees
 from streams_app.core.declarations import Group
-from streams_app.core.notes import Note, Owner
+from streams_app.core.notes import Owner, RedisCheckpoint
 from streams_app.db import checkpoints
-from streams_app.db.checkpoints import Seen
-from streams_app.db.dialect import DedupRow
+from streams_app.db.checkpoints import CheckpointRow
 from streams_app.db.identity import short_hash
 from streams_app.errors import GroupChanged
 
@@ -30,7 +29,7 @@ class Checkpoints:
         self.alias = group.options.using
         self.reader = reader
         self.ownership = Ownership(group, reader.broker, outboxes)
-        self._known: dict[int, tuple[Note, Seen]] = {}
+        self._known: dict[int, tuple[RedisCheckpoint, CheckpointRow]] = {}
         # For each partition, how far it is done, and the checkpoint that this rests on.
         self._unsaved: dict[int, tuple[int, int]] = {}
         self._session: tuple[Any, Any] = (None, None)
@@ -41,7 +40,7 @@ class Checkpoints:
     def through(self, partition: int) -> int:
         return self._known[partition][1].through
 
-    def _disagreeing(self, notes: Mapping[int, Note | None]) -> list[int]:
+    def _disagreeing(self, notes: Mapping[int, RedisCheckpoint | None]) -> list[int]:
         """Redis was read first, so a higher checkpoint there is no race."""
         rows, found = checkpoints.read(self.group, notes), []
         for partition, note in notes.items():
@@ -70,7 +69,7 @@ class Checkpoints:
         connection, session = self._session
         return connection.connection is not session
 
-    def _notes(self) -> dict[int, Note | None]:
+    def _notes(self) -> dict[int, RedisCheckpoint | None]:
         return {partition: self.reader.summary(partition).note for partition in self.reader.keys}
 
     def watch(self) -> None:
@@ -100,9 +99,7 @@ class Checkpoints:
             known[partition], self.ownership.last_owner = (note, row), note.owner
         self._known = known
 
-    def commit(
-        self, partitions: Collection[int], unflushed: Sequence[DedupRow] = ()
-    ) -> dict[int, Note]:
+    def commit(self, partitions: Collection[int]) -> dict[int, RedisCheckpoint]:
         """Call this after their outcomes have committed. Return what to acknowledge them with."""
         known, rows = dict(self._known), []
         for partition in partitions:
@@ -111,14 +108,14 @@ class Checkpoints:
             row = known[partition][1]
             number, through = self._unsaved.get(partition, (0, 0))
             rows.append(row._replace(number=max(row.number, number), through=through))
-        if (raised := checkpoints.commit(self.alias, rows, unflushed)) is None:
+        if (raised := checkpoints.commit(self.alias, rows)) is None:
             raise GroupChanged
         for partition in partitions:
             self._unsaved.pop(partition, None)
         return {n: known[n][0]._replace(number=row.number) for n, row in raised.items()}
 
     def acknowledge(
-        self, reader: GroupReader, partition: int, ids: Sequence[str], note: Note
+        self, reader: GroupReader, partition: int, ids: Sequence[str], note: RedisCheckpoint
     ) -> None:
         done = reader.acknowledge(partition, ids, note)
         if (known := self._known.get(partition)) and known[0].term == note.term:

@@ -11,22 +11,21 @@ from typing import Protocol
 
 from streams_app.broker import Broker, GroupReader
 from streams_app.conf import get_settings
-from streams_app.consumer import key_queue
-from streams_app.consumer.claims import Claims, SuspectClaims
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.gate import Gate
 from streams_app.consumer.intake import Intake
 from streams_app.consumer.loop import Loop
 from streams_app.consumer.outboxes import Outboxes
+from streams_app.consumer.stored import decisions, queues, regrouping
+from streams_app.consumer.stored.claims import Claims, SuspectClaims
 from streams_app.consumer.user_code import Caller
-from streams_app.core import clock
 from streams_app.core.declarations import Group, Handler
 from streams_app.core.outages import LONGEST_WAIT
 from streams_app.core.polling import Polling
-from streams_app.db import catalog, registration
-from streams_app.db.clock import database_now
+from streams_app.db import catalog, registration, sequences
+from streams_app.db.clock import database_now, session_now
 from streams_app.db.errors import is_lock_error
-from streams_app.errors import BrokerError, GroupChanged, GroupRefused, KeysApart
+from streams_app.errors import BrokerError, GroupChanged, GroupRefused, KeysApart, SessionAltered
 
 BURST_PAUSE, PAUSED_WAIT = 0.02, 0.25
 WATCH_EVERY = 5.0
@@ -64,15 +63,16 @@ class Consumer:
         self.alias = group.options.using
         self.reader = GroupReader(Broker(), group.stream, group.stored_name, name)
         self.caller = Caller(self.alias, partial(host.deadlines.__setitem__, number))
+        self.caller.puts_settings_back = host.isolated
         self.gate = Gate(group, host.stopping, self._is_paused)
-        outboxes = Outboxes(group)
+        outboxes = Outboxes(group, self.reader.keys)
         self.loop = Loop(group, name, self.gate, self.caller, outboxes)
         self.intake = Intake(group, self.reader, outboxes, self._store, host.stopping)
         self.checkpoints = self.intake.checkpoints
         kind = SuspectClaims if host.isolated else Claims
         self.claims = kind(group, name, self.reader)
         if host.burst:  # Snoozes have no limit, so running them again might never end.
-            self.claims.snoozed_before = clock.now()
+            self.claims.snoozed_before = session_now(self.alias)
         self._polling = Polling()
         self._interrupted = self._waits_for_rate = self._is_registered = False
         self._watch_at, self._swept = 0.0, 0
@@ -87,7 +87,10 @@ class Consumer:
             with self.host.borrow_connections(self.alias):
                 worked = self._run_key_queue()
                 worked |= self.loop.run_round(self.intake)
-        except (GroupChanged, KeysApart) as error:  # Neither is an outage.
+                if self.reader.was_anticipated:
+                    self.reader.was_anticipated, self._queue_due_at = False, 0.0
+                    decisions.settle_moved(self.group)
+        except (GroupChanged, KeysApart, SessionAltered) as error:  # None is an outage.
             self.interrupted(error)
             return True
         return worked or bool(self.intake.in_flight) or self.intake.has_stored
@@ -129,8 +132,10 @@ class Consumer:
             if not self._is_registered:
                 if refusal := registration.refusal(self.group, list(catalog.group_records())):
                     raise GroupRefused(refusal)
-                key_queue.hurry_for_new_code(self.alias, *self.group.stored_as)
+                regrouping.regroup(self.group)
+                queues.hurry_for_new_code(self.alias, *self.group.stored_as)
                 self._is_registered = True
+            sequences.advance(self.alias)
             self.checkpoints.establish()
         self._watch_at = time.monotonic() + WATCH_EVERY
 
@@ -165,9 +170,10 @@ class Consumer:
     def _sweep(self) -> None:
         deadline = math.inf if self.host.burst else time.monotonic() + SWEEP_FOR
         stream, group = self.group.stored_as
-        self._swept = key_queue.promote_stranded(self.alias, stream, group, self._swept, deadline)
+        self._swept = queues.promote_stranded(self.alias, stream, group, self._swept, deadline)
         if not self._swept:
             self.gate.release_forgotten()
+            decisions.settle_moved(self.group)
         pause = SWEEP_PAUSE if self._swept else get_settings().claim_after
         self._sweep_at = time.monotonic() + pause
 
@@ -197,7 +203,6 @@ class Consumer:
             self.claims.release_all()
             with suppress(GroupChanged):
                 self.intake.in_flight.commit()
-            self.intake.in_flight.send_signals()
         self.intake.start_afresh()
         self._interrupted, self._queue_due_at = False, 0.0
 

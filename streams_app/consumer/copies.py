@@ -21,7 +21,7 @@ def pending_of_keys(
         deliveries = []
         for entry, consumer, *_ in infos:
             is_own = entry.id in own and consumer == reader.consumer
-            delivery = own[entry.id] if is_own else Delivery(group, entry)
+            delivery = own[entry.id] if is_own else Delivery(group, entry, upgrades=False)
             delivery.holder = "" if is_own else consumer
             if not entry.fields or delivery.key in keys:
                 deliveries.append(delivery)

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 from django.db import connections
 
-from streams_app.consumer import dedup, key_queue
+from streams_app.consumer import dedup
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.outcome import Kind, Outcome, already_applied
 from streams_app.consumer.plan import Plan, may_be_debounced
-from streams_app.core import clock, codec
+from streams_app.consumer.stored import queues
+from streams_app.core import clock
 from streams_app.core.jsontext import encode_json
 from streams_app.core.message import MAX_DATA
 from streams_app.db import inbox
+from streams_app.db.clock import session_now
 from streams_app.db.transactions import OWN_TIMEOUT, guarded_transaction
 from streams_app.errors import Superseded
 
@@ -57,18 +59,15 @@ def _merge(earlier: str, later: str) -> str:
 
 
 def _hand_over(skipped: Sequence[Delivery], last: Delivery, previous: str) -> None:
-    assert last.row is not None and skipped[0].row is not None
+    assert skipped[0].row is not None
     alias, began = last.group.options.using, skipped[0].row.created_at
     for delivery in skipped:
         delivery.dedup_row = dedup.row_of(delivery)._replace(attempt=0)
     last.set_previous(previous)
     with guarded_transaction(alias):
-        row = key_queue.unchanged([last.row])
-        if not dedup.insert(connections[alias], skipped, OWN_TIMEOUT) or not row.update(
-            fields=codec.dump_fields(last.entry.fields), created_at=began
-        ):
+        if not dedup.insert(connections[alias], skipped, OWN_TIMEOUT):
             raise Superseded
-    last.row.created_at = began
+        queues.absorb(last, began)
 
 
 def wait_for_quiet(delivery: Delivery) -> float | None:
@@ -79,12 +78,14 @@ def wait_for_quiet(delivery: Delivery) -> float | None:
     row, handler = delivery.row, delivery.handler
     if row is None or handler is None or not handler.debounce or not may_be_debounced(delivery):
         return None
-    now, period = clock.to_datetime(clock.now()), handler.debounce
+    alias = delivery.group.options.using
+    now, period = clock.to_datetime(session_now(alias)), handler.debounce
     at_most = (row.created_at - now).total_seconds() + period * LONGEST_WAIT_IN_PERIODS
-    following = inbox.select_next(delivery.group.options.using, row.home_line, row.id)
+    following = inbox.select_next(alias, row)
     if following is None:
         wait = min((row.updated_at - now).total_seconds() + period, at_most)
         return wait if wait > 0 else None
     # It came after this claim, or did not fit into it. The next claim takes both.
-    continues = following.type == row.type and following.only_waits_its_turn and not following.owner
+    is_alike = (following.type, following.tenant) == (row.type, row.tenant or "")
+    continues = is_alike and following.only_waits_its_turn and not following.copy_of
     return 0 if continues and at_most > 0 else None

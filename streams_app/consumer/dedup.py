@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 
 from streams_app.consumer.delivery import Delivery
-from streams_app.core import clock, codec
+from streams_app.core import codec
+from streams_app.core.callbacks import reraise_interruption
 from streams_app.core.declarations import Group, Handler, matches
 from streams_app.core.hashing import hash64
 from streams_app.core.ids import clean_id
 from streams_app.core.jsontext import canonical_json, encode_json, parse_json
 from streams_app.db import inbox
 from streams_app.db.aliases import outbox_aliases
+from streams_app.db.clock import session_now
 from streams_app.db.dialect import Ahead, DedupRow, Shared
 from streams_app.db.dialects import dialect_of
 from streams_app.errors import InvalidEvent
@@ -61,7 +63,7 @@ def _once_per_value(delivery: Delivery, handler: Handler) -> str:
         name, data = f"The once_per field {handler.once_per!r}", delivery.plain_data()
         value = data.get(handler.once_per) if isinstance(data, dict) else None
         if value is None and delivery.event_type:  # The field has an alias or a default.
-            value = getattr(delivery.event_type.load(data), str(handler.once_per), None)
+            value = getattr(delivery.event_type.receive(data), str(handler.once_per), None)
     if value is None:
         raise InvalidEvent(f"{name} is missing.")
     if isinstance(value, tuple | list):
@@ -97,11 +99,12 @@ def prepare(deliveries: Iterable[Delivery]) -> None:
     for delivery in deliveries:
         handler = delivery.handler
         # A `once_per` function may be what killed the last worker.
-        if handler and not (delivery.redelivered and callable(handler.once_per)):
+        is_suspect = delivery.redelivered and handler and callable(handler.once_per)
+        if handler and not is_suspect and not delivery.is_unread:
             try:
                 row_of(delivery)
-            except Exception:
-                continue
+            except BaseException as error:
+                reraise_interruption(error)
 
 
 def insert(connection: Connection, deliveries: Sequence[Delivery], timeout: float) -> bool:
@@ -112,7 +115,7 @@ def insert(connection: Connection, deliveries: Sequence[Delivery], timeout: floa
 
 
 def _shared(delivery: Delivery) -> Shared:
-    return (*delivery.group.stored_as, clock.now())
+    return (*delivery.group.stored_as, session_now(delivery.group.options.using))
 
 
 def ahead(run: Sequence[Delivery]) -> Ahead | None:
@@ -132,7 +135,7 @@ def must_look(delivery: Delivery) -> bool:
     """Whether to `find` it just before its handler runs."""
     if delivery.handler and not delivery.handler.atomic:
         return True
-    return may_be_filed_otherwise(delivery) and not delivery.was_not_found
+    return may_be_filed_otherwise(delivery) and not delivery.dedup_checked
 
 
 def find(deliveries: Sequence[Delivery]) -> dict[Delivery, Applied]:
@@ -147,7 +150,6 @@ def find(deliveries: Sequence[Delivery]) -> dict[Delivery, Applied]:
     found = {}
     for delivery, row in rows.items():
         records = by_hash.get(row.business_hash)
-        delivery.was_found = row.scope_hash in (records or ())
         if not records:
             continue
         applied = records.get(row.scope_hash) or _under_earlier_types(delivery, records)
@@ -173,7 +175,7 @@ def _differs_only_in_form(delivery: Delivery, applied: Applied) -> bool:
             first = row.to_message()
             try:
                 data = declared.upgraded(json.loads(first.data), first.context.version)
-                return bool(declared.load(data) == declared.load(delivery.plain_data()))
+                return bool(declared.receive(data) == declared.receive(delivery.plain_data()))
             except InvalidEvent:
                 return False
     # With nothing to compare, a change of version is no evidence of a conflict.

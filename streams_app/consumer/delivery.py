@@ -1,20 +1,23 @@
 """One entry on its way through one group."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from django.utils.functional import cached_property
 
-from streams_app.core import codec
+from streams_app.core import codec, deadline
 from streams_app.core.declarations import Group, Handler
 from streams_app.core.entries import Entry, id_order, to_position
 from streams_app.core.event_types import EventType
 from streams_app.core.hashing import hash64, hash128
 from streams_app.core.jsontext import canonical_json, encode_json, parse_json
+from streams_app.core.masking import Secrets
 from streams_app.core.message import Message
+from streams_app.core.text import error_text
 from streams_app.db.dialect import DedupRow
 from streams_app.errors import InvalidEvent
 from streams_app.event import Event
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
 
 
 class Delivery:
@@ -22,13 +25,17 @@ class Delivery:
     handler: Handler | None = None
     error: InvalidEvent | None = None
     """Why the entry cannot be decoded."""
-    row: FailedEvent | None = None
+    row: StoredEvent | None = None
     """Set if it comes from the key queue."""
     dedup_row: DedupRow | None = None
     event_type: EventType | None = None
     """Set if its type is declared as a class. Its data is then upgraded to that one's version."""
     is_too_new = False
     """Its version is above what this code knows, so it has no handler here."""
+    is_unread = False
+    """Its upgrades and validators have not run, since they may be what ended the last worker."""
+    original: "Delivery | None" = None
+    """What it was before an operator edited it."""
     tenant = ""
     namespace = ""
     """Within what its business ID is unique, apart from its group and type. Usually empty."""
@@ -42,27 +49,44 @@ class Delivery:
     batch_limit = 0
     """Set once its batch has been split."""
     on_dead_crashed = False
-    was_found = False
-    """Its dedup row was there already, perhaps from a commit that is not flushed."""
-    was_not_found = False
+    dedup_checked = False
     """The plan of its round looked for its dedup row, and there was none."""
     _unused_event: Event | None = None
 
-    def __init__(self, group: Group, entry: Entry) -> None:
+    def __init__(
+        self, group: Group, entry: Entry, *, decodes: bool = True, upgrades: bool = True
+    ) -> None:
+        """The flags say whether user code may read it: a decoder, and upgrades or validators."""
         self.group = group
         self.entry = entry
         try:
-            if not entry.fields:
-                raise InvalidEvent(
-                    "The entry was deleted from Redis while pending, and no outbox row here "
-                    "has its ID. It came from another producer, or was a spare copy of an event "
-                    "that was sent twice."
-                )
-            self._read(codec.decode(group.stream, entry))
+            self._read(self._decode(decodes), upgrades)
         except InvalidEvent as error:
             self.error = error
+        except Exception as error:
+            self.error = InvalidEvent(f"The entry cannot be read: {error_text(error)}")
+            self.error.__cause__ = error
 
-    def _read(self, message: Message) -> None:
+    @classmethod
+    def all_of(cls, group: Group, entries: Iterable[Entry]) -> "list[Delivery]":
+        if not group.stream.is_read_by_user_code:
+            return [cls(group, entry) for entry in entries]
+        listed = list(entries)
+        return deadline.together(lambda: [cls(group, one) for one in listed]) if listed else []
+
+    def _decode(self, decodes: bool) -> Message:
+        stream, fields = self.group.stream, self.entry.fields
+        if not fields:
+            raise InvalidEvent(
+                "The entry was deleted from Redis while pending, and no outbox row here "
+                "has its ID. It came from another producer, or was a spare copy of an event "
+                "that was sent twice."
+            )
+        if not decodes and stream.decoder and b"specversion" not in fields[::2]:
+            raise InvalidEvent("Several workers have died on this entry, probably in its decoder.")
+        return codec.decode(stream, self.entry)
+
+    def _read(self, message: Message, upgrades: bool) -> None:
         group, self.message, self.tenant = self.group, message, message.tenant
         source = message.source if message.id_is_per_source else ""
         if source or self.tenant:
@@ -72,7 +96,10 @@ class Delivery:
         handler, self.version = group.handler_for(message.type), message.context.version
         declared = group.stream.event_types.get(message.type)
         if handler and declared and self.version <= declared.version:
-            self._upgrade(declared, handler, event.data)
+            if upgrades or not (declared.has_validators or self.version < declared.version):
+                self._upgrade(declared, handler, event.data)
+            else:
+                self.is_unread = True
         elif handler and self.version > 1 and (declared or message.type in handler.types):
             # Only a handler for a pattern can be meant for every shape.
             handler, self.is_too_new = None, True
@@ -94,19 +121,28 @@ class Delivery:
         stream = self.group.stream.name
         if self.event_type is None:
             return self.message.to_event(stream, self.attempt)
-        data = self.event_type.load(self.plain_data()) if self._is_typed else self.plain_data()
+        data = self.event_type.receive(self.plain_data()) if self._is_typed else self.plain_data()
         return self.message.to_event(stream, self.attempt, data=data, version=self.version)
 
     @classmethod
-    def from_row(cls, group: Group, row: FailedEvent) -> "Delivery":
-        delivery = cls(group, row.entry())
-        delivery.row, delivery.attempt = row, row.attempts
+    def from_row(cls, group: Group, row: StoredEvent, *, is_trusted: bool = True) -> "Delivery":
+        """Unless it `is_trusted`, no user code reads it."""
+        delivery = cls(group, row.entry(), decodes=is_trusted, upgrades=is_trusted)
+        delivery.row, delivery.attempt, delivery.queue = row, row.attempts, row.queue
         delivery.batch_limit = row.batch_limit or 0
         if row.edited_fields:
             # The producer repeating its original is a duplicate of the edit, not a conflict.
-            original = cls(group, row.original_entry())
+            original = cls(group, row.original_entry(), decodes=is_trusted, upgrades=is_trusted)
             delivery.data_hash = original.data_hash or delivery.data_hash
+            delivery.original = original
         return delivery
+
+    @classmethod
+    def from_rows(cls, group: Group, rows: Sequence[StoredEvent]) -> "list[Delivery]":
+        def read() -> list[Delivery]:
+            return [cls.from_row(group, row) for row in rows]
+
+        return deadline.together(read) if rows and group.stream.is_read_by_user_code else read()
 
     def set_previous(self, previous: str) -> None:
         assert self.message is not None
@@ -134,6 +170,16 @@ class Delivery:
         return to_position(self.entry.id)
 
     @property
+    def first_position(self) -> int:
+        """Where it was before any resend."""
+        first = self.message and self.message.context.first_entry
+        return to_position(first or self.entry.id)
+
+    def secrets(self) -> Secrets:
+        own = codec.secrets_with(self.message, self.entry.fields)
+        return own | self.original.secrets() if self.original else own
+
+    @property
     def origin(self) -> tuple[str, int] | None:
         return codec.origin(self.entry.fields)
 
@@ -143,10 +189,11 @@ class Delivery:
 
     @cached_property
     def key(self) -> bytes:
-        """Scoped by its tenant."""
+        """With its tenant, if the stream has keys for each."""
+        stream = self.group.stream
         if self.message:
-            return codec.scoped_key(self.message.key, self.message.tenant)
-        return codec.order_key(self.group.stream, self.entry)
+            return codec.scoped_key(stream, self.message.key, self.tenant)
+        return codec.scoped_key(stream, *codec.named_key_and_tenant(stream, self.entry))
 
     @property
     def applies_anyway(self) -> bool:
@@ -174,8 +221,12 @@ class Delivery:
     @cached_property
     def queue(self) -> int:
         """Names its key queue. Without a key or without order, each event has one to itself."""
-        key = self.key.hex() if self.group.options.ordered else ""
-        return hash64(f"{self.group.stream.name}\0{self.group.stored_name}\0{key or self.identity}")
+        is_ordered = self.group.options.ordered and self.key
+        return queue_of(self.group, self.key.hex() if is_ordered else self.identity)
+
+
+def queue_of(group: Group, name: str) -> int:
+    return hash64(f"{group.stream.name}\0{group.stored_name}\0{name}")
 
 
 Run = list[Delivery]

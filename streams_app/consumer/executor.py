@@ -9,25 +9,33 @@ from typing import Any, NamedTuple
 
 from django.db import connections
 
-from streams_app.consumer import dedup, key_queue
+from streams_app.consumer import dedup
+from streams_app.consumer.chained_commits import ChainedCommits
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.failure import Failure
-from streams_app.consumer.lazy_commits import LazyCommits
 from streams_app.consumer.outcome import Kind, Outcome, already_applied, dead, retrying, waiting
-from streams_app.consumer.overtaking import was_overtaken
-from streams_app.consumer.user_code import Call, Caller, Commit, OwnWrites, UserCodeFailed
+from streams_app.consumer.stored import queues
+from streams_app.consumer.stored.overtaking import was_overtaken
+from streams_app.consumer.stored.transitions import with_ids
+from streams_app.consumer.user_code import Call, Caller, OwnWrites, UserCodeFailed
+from streams_app.core.callbacks import reraise_interruption
 from streams_app.core.declarations import Handler, matches
-from streams_app.db import catalog
+from streams_app.db import catalog, identity, leftovers
 from streams_app.db.connections import close_connections
-from streams_app.db.dialect import Lazy
 from streams_app.db.dialects import dialect_of
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error, must_run_again
 from streams_app.db.sqlite import is_busy
 from streams_app.db.transactions import OWN_TIMEOUT, guarded_transaction
-from streams_app.errors import Conflict, Overtaken, Reject, Retry, Snooze, Superseded
-from streams_app.models import FailedEvent
+from streams_app.errors import Conflict, GroupChanged, Overtaken, Reject, Retry, Snooze, Superseded
+from streams_app.models import StoredEvent
 
+LANDS_WITHIN = 0.25
+"""Seconds. An erasure outwaits a quicker handler, and a slower one looks for it when it ends."""
 _RECORD_TRIES = 6
+_ALSO_CRASHED = (
+    "An upgrade, a validator or on_dead ended its process.",
+    "on_dead also ended its process.",
+)
 
 
 class Split(NamedTuple):
@@ -45,13 +53,22 @@ class Executor:
     def __init__(self, caller: Caller, stopping: threading.Event) -> None:
         self.caller = caller
         self.stopping = stopping
-        self.commits = LazyCommits()
+        self.commits = ChainedCommits()
 
-    def execute(
-        self, run: Run, *, lazily: bool = False, following: Run | None = None
-    ) -> Outcome | Split:
-        """`lazily` allows a lazy commit, which may then begin the `following` run's transaction."""
-        first, self.commits.last = run[0], Lazy.NO
+    def execute(self, run: Run, following: Run | None = None) -> Outcome | Split:
+        """The run's commit may also begin the transaction of the `following` one."""
+        server = identity.server_of_session(connections[self.caller.alias])
+        result = self._execute(run, following, server)
+        self._require_server(server)
+        return result
+
+    def _require_server(self, server: str) -> None:
+        """Another may have lost earlier events, and an outcome there would get ahead of them."""
+        if identity.server_of_session(connections[self.caller.alias]) != server:
+            raise GroupChanged
+
+    def _execute(self, run: Run, following: Run | None, server: str) -> Outcome | Split:
+        first = run[0]
         if first.handler is None:
             return _without_handler(first)
         if first.attempt > first.handler.max_attempts:
@@ -62,31 +79,35 @@ class Executor:
             return outcome
         started = time.perf_counter()
         try:
-            commit = partial(self.commits.commit, following=following) if lazily else None
-            self._apply(first.handler, run, commit)
+            self._apply(first.handler, run, following, server)
         except _AlreadyApplied:
             return _repeated(run) or self.execute(run)  # The row was pruned meanwhile.
         except UserCodeFailed as failed:
-            return _failed(run, failed.error)
+            is_slow = time.perf_counter() - started > LANDS_WITHIN
+            return (
+                _taken_over(run)
+                if is_slow and queues.any_discarded(run)
+                else _failed(run, failed.error)
+            )
         except Superseded:
-            return Outcome(Kind.DEFERRED, run, "was taken over by another worker or an operator")
+            return _taken_over(run)
         except DATABASE_ERRORS as error:
             if not is_lock_error(error) or is_busy(error):
                 raise
             return _halves(run) or _rival_is_busy(first)
-        seconds, is_flushed = time.perf_counter() - started, self.commits.last is Lazy.NO
-        return Outcome(Kind.PROCESSED, run, "", seconds, is_flushed=is_flushed)
+        return Outcome(Kind.PROCESSED, run, "", time.perf_counter() - started)
 
     def _without_dedup_row(self, delivery: Delivery) -> Outcome | None:
         try:
             dedup.row_of(delivery)
-        except Exception as error:
+        except BaseException as error:
+            reraise_interruption(error)
             if not isinstance(verdict := self.caller.classify([delivery], error), UserCodeFailed):
                 raise verdict from error
             return dead(delivery, Failure.of(error, delivery))
         return None
 
-    def _apply(self, handler: Handler, run: Run, commit: Commit | None) -> None:
+    def _apply(self, handler: Handler, run: Run, following: Run | None, server: str) -> None:
         if any(map(dedup.must_look, run)) and not run[0].applies_anyway and dedup.find(run):
             raise _AlreadyApplied
         call = Call(run)
@@ -94,29 +115,44 @@ class Executor:
             call.invoke, handler.function, list(call.events) if handler.batch else call.events[0]
         )
         if handler.atomic:
-            first = partial(_insert_dedup_rows, run, handler.timeout)
-            checks = (partial(dedup.find, run), partial(key_queue.resolve, run))
-            writes = OwnWrites(first, *checks, commit, self.commits.take(run))
+            chains = following and not self.caller.puts_settings_back
+            writes = OwnWrites(
+                before_handler=partial(_insert_dedup_rows, run, handler.timeout),
+                are_intact=partial(dedup.find, run),
+                before_commit=partial(self._before_commit, call),
+                commit=partial(self.commits.commit, following=following or []) if chains else None,
+                begun=self.commits.take(run),
+            )
             self.caller.call(call, function, writes)
         else:
             connection = connections[self.caller.alias]
             dialect_of(connection).restore_session(connection)
             self.caller.call(call, function, None)
-            self._record_success(run)
+            self._record_success(call, server)
 
-    def _record_success(self, run: Run) -> None:
+    def _before_commit(self, call: Call) -> None:
+        is_slow, applies_anyway = call.seconds > LANDS_WITHIN, call.run[0].applies_anyway
+        if is_slow or applies_anyway:
+            leftovers.put_settings_back(connections[self.caller.alias])
+        if is_slow and queues.any_discarded(call.run):
+            raise Superseded
+        if applies_anyway:  # Dedup could not keep it from running again.
+            queues.resolve(call.run)
+
+    def _record_success(self, call: Call, server: str) -> None:
         """The work is done and cannot be undone, so it is worth some patience not to repeat it."""
         for tries in range(1, _RECORD_TRIES + 1):
             try:
+                self._require_server(server)
                 with guarded_transaction(self.caller.alias):
-                    dedup.insert(connections[self.caller.alias], run, OWN_TIMEOUT)
-                break
+                    dedup.insert(connections[self.caller.alias], call.run, OWN_TIMEOUT)
+                    self._before_commit(call)
+                return
             except DATABASE_ERRORS:
                 if tries == _RECORD_TRIES:
                     raise
                 close_connections()
                 self.stopping.wait(tries - 1)
-        key_queue.resolve(run)
 
 
 def _insert_dedup_rows(run: Run, timeout: float, connection: Any) -> None:
@@ -125,6 +161,10 @@ def _insert_dedup_rows(run: Run, timeout: float, connection: Any) -> None:
         if not run[0].applies_anyway:
             raise _AlreadyApplied
         dialect_of(connection).restore_lock_wait(connection)
+
+
+def _taken_over(run: Run) -> Outcome:
+    return Outcome(Kind.DEFERRED, run, "was taken over by another worker or an operator")
 
 
 def _halves(run: Run) -> Split | None:
@@ -154,7 +194,7 @@ def _failed(run: Run, error: BaseException) -> Outcome | Split:
     first, handler = run[0], run[0].handler
     assert handler is not None
     if isinstance(error, Snooze):
-        return waiting(run, error.after, str(error), FailedEvent.Wait.SNOOZE)
+        return waiting(run, error.after, str(error), StoredEvent.Wait.SNOOZE)
     if not isinstance(error, Retry | Reject) and must_run_again(error):
         return waiting(run, random.uniform(0.01, 0.2), "lost to another transaction")
     if not isinstance(error, Retry) and (halves := _halves(run)):
@@ -170,22 +210,24 @@ def _if_overtaken(delivery: Delivery) -> Outcome | None:
     row, alias = delivery.row, delivery.group.options.using
     if row is None or not row.unless_overtaken:
         return None
-    if not key_queue.rows_on(alias).filter(was_overtaken(alias), id=row.id).exists():
+    if not with_ids(alias, [row.id]).filter(was_overtaken(alias)).exists():
         return None
     error = Overtaken("A later event of this key was applied before the replay could run.")
-    kept = {"cause": row.cause, "traceback": row.traceback, "attempts": delivery.attempt - 1}
+    kept: dict[str, Any] = {"attempts": delivery.attempt - 1}
+    if row.cause:
+        kept |= {"cause": row.cause, "traceback": row.traceback}
     return dead(delivery, Failure.of(error, delivery), call_on_dead=False, **kept)
 
 
 def _put_off(delivery: Delivery, reason: str, waits_for: str | None = None) -> Outcome:
     note = (delivery.row and delivery.row.error) or f"Waiting, because {reason}."
-    wait = random.uniform(1, key_queue.LONGEST_PUT_OFF)
+    wait = random.uniform(1, queues.LONGEST_PUT_OFF)
     return waiting([delivery], wait, f"because {reason}", waits_for, error=note)
 
 
 def _for_newer_worker(delivery: Delivery, version: int) -> Outcome:
     reason = f"it needs a worker whose code declares version {version} of its type"
-    return _put_off(delivery, reason, FailedEvent.Wait.NEWER_WORKER)
+    return _put_off(delivery, reason, StoredEvent.Wait.NEWER_WORKER)
 
 
 def _rival_is_busy(delivery: Delivery) -> Outcome:
@@ -198,7 +240,7 @@ def _out_of_attempts(delivery: Delivery) -> Outcome:
     assert row is not None
     failure = Failure.from_row(row)
     if delivery.on_dead_crashed:
-        failure = replace(failure, message=f"{row.error}\non_dead also ended its process.")
+        failure = replace(failure, message=f"{row.error}\n{_ALSO_CRASHED[not delivery.is_unread]}")
     delivery.attempt -= 1
     return dead(delivery, failure, call_on_dead=not delivery.on_dead_crashed, history=row.history)
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from types import FrameType
 
 from streams_app.consumer.delivery import Delivery
-from streams_app.core import codec
-from streams_app.core.masking import Secrets, mask
-from streams_app.core.text import first_line, printable, shorten
+from streams_app.core.masking import mask
+from streams_app.core.text import error_text, first_line, printable, shorten
 from streams_app.errors import HandlerTimeout, InvalidEvent, WorkerCrashed
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LONGEST_ERROR = 2000
@@ -43,12 +42,8 @@ class Failure:
         place = next((p for f, line in reversed(frames) if (p := _place(f, line, package))), "")
         if not place and isinstance(error, InvalidEvent):
             text = ""
-        name = type(error).__name__
-        try:
-            message = f"{name}: {error}".removesuffix(": ")
-        except Exception:
-            message = name
-        known = frozenset[str]().union(*map(_secrets, run))
+        name, message = type(error).__name__, error_text(error)
+        known = frozenset[str]().union(*(delivery.secrets() for delivery in run))
         text = mask(text, known)
         if len(text) > _LONGEST_TRACEBACK:
             text = f"{text[: _LONGEST_TRACEBACK // 2]}\n…\n{text[-_LONGEST_TRACEBACK // 2 :]}"
@@ -60,7 +55,7 @@ class Failure:
         )
 
     @classmethod
-    def from_row(cls, row: FailedEvent) -> "Failure":
+    def from_row(cls, row: StoredEvent) -> "Failure":
         """The last failure on record, of an attempt that ended with its process."""
         name, _, text = row.error.partition(": ")
         kind = {k.__name__: k for k in (HandlerTimeout, WorkerCrashed)}.get(name, RuntimeError)
@@ -79,8 +74,3 @@ def _place(frame: FrameType, line: int, handler_package: str) -> str:
     if package == "streams_app" or (library and package != handler_package):
         return ""
     return f"{module}:{line} in {frame.f_code.co_name}"
-
-
-def _secrets(delivery: Delivery) -> Secrets:
-    own = codec.secrets_of(delivery.group.stream, delivery.entry)
-    return own | delivery.row.secrets() if delivery.row and delivery.row.edited_fields else own

@@ -8,7 +8,7 @@ from streams_app.broker.groups import Removed
 from streams_app.core import codec
 from streams_app.core.entries import to_entry_id, to_position
 from streams_app.db import paging
-from streams_app.models import Lane, OutboxEvent
+from streams_app.models import OutboxEvent, PartitionCursor
 from streams_app.outbox.cursor import lost_rows, sent_rows, unsent_rows
 
 _NEVER_SENT = 2**63
@@ -24,12 +24,14 @@ class Missing(NamedTuple):
     alias: str
 
 
-def moved_rows(alias: str, cursor: Lane) -> Iterator[tuple[int, int, int]]:
+def moved_rows(alias: str, cursor: PartitionCursor) -> Iterator[tuple[int, int, int]]:
     """The lost position, first position and ID of what the relay has resent, or is about to.
 
     A row goes from lost to sent, so in this order none is passed over.
     """
-    unconfirmed = sent_rows(alias, cursor.stream, cursor.partition).filter(position__gt=cursor.mark)
+    unconfirmed = sent_rows(alias, cursor.stream, cursor.partition).filter(
+        position__gt=cursor.acked_through
+    )
     for rows in (lost_rows(alias, cursor.stream), unconfirmed):
         for _, row_id, lost, first in paging.each(
             rows, "position", "lost_position", "first_position"
@@ -39,7 +41,7 @@ def moved_rows(alias: str, cursor: Lane) -> Iterator[tuple[int, int, int]]:
 
 
 def _still_in_place(
-    alias: str, cursor: Lane, key: StreamKey, after: int, removed: Removed
+    alias: str, cursor: PartitionCursor, key: StreamKey, after: int, removed: Removed
 ) -> Iterator[tuple[int, int, int]]:
     rows = sent_rows(alias, cursor.stream, cursor.partition)
     rows = rows.filter(position__gt=after, position__lte=removed.through)
@@ -50,7 +52,7 @@ def _still_in_place(
 
 
 def _before_unrecorded(
-    alias: str, token: str, cursor: Lane, key: StreamKey, gap: int
+    alias: str, token: str, cursor: PartitionCursor, key: StreamKey, gap: int
 ) -> Iterator[int]:
     """If the outbox has no record of sending the entry after a gap, it has none of the gap either.
 
@@ -69,13 +71,13 @@ def _before_unrecorded(
 
 
 def find(
-    alias: str, token: str, cursor: Lane, key: StreamKey, after: int, removed: Removed
+    alias: str, token: str, cursor: PartitionCursor, key: StreamKey, after: int, removed: Removed
 ) -> Sequence[Missing]:
     rows = list(_still_in_place(alias, cursor, key, after, removed))
     # Read last: the relay sets the flag before it moves the rows that were just looked for.
     cursor.refresh_from_db(using=alias, fields=["has_displaced"])
     # After a plain flush there is neither, and the resend itself comes in order.
-    if cursor.has_displaced or (rows and rows[-1][0] > cursor.mark):
+    if cursor.has_displaced or (rows and rows[-1][0] > cursor.acked_through):
         rows += [row for row in moved_rows(alias, cursor) if after < row[0] <= removed.through]
     for gap in sorted(at for at in {removed.head - 1, removed.through} if at > after):
         ids = _before_unrecorded(alias, token, cursor, key, gap)

@@ -4,23 +4,25 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 
-from streams_app.consumer import debounce, parking
+from streams_app.consumer import debounce
 from streams_app.consumer.breaker import Breaker
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.outcome import Kind, Outcome, waiting
-from streams_app.consumer.parking import Parking
 from streams_app.consumer.plan import Plan, defer_behind, defer_handler
 from streams_app.consumer.rate import Rate
+from streams_app.consumer.stored import parking
+from streams_app.consumer.stored.parking import Parking
+from streams_app.core.callbacks import noop
 from streams_app.core.declarations import Group, Handler
 from streams_app.errors import Reject, Superseded
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
 
-Wait = FailedEvent.Wait
+Wait = StoredEvent.Wait
 
 
 class Gate:
     def __init__(
-        self, group: Group, stopping: threading.Event, is_paused: Callable[[], bool] = bool
+        self, group: Group, stopping: threading.Event, is_paused: Callable[[], object] = noop
     ) -> None:
         self.group = group
         self.stopping = stopping
@@ -34,7 +36,7 @@ class Gate:
         self._probe: Delivery | None = None
 
     def is_shut(self) -> bool:
-        return self.stopping.is_set() or self.is_paused()
+        return self.stopping.is_set() or bool(self.is_paused())
 
     def is_idle_for(self, run: Run) -> bool:
         """Whether admitting the run, and its success, would leave the database alone."""
@@ -113,7 +115,7 @@ class Gate:
         in_use = [rate.parking for rate in self.rates.values()]
         for breaker in self.breakers.values():
             in_use += [breaker.parking, breaker.probed] if breaker.is_open else []
-        parking.release_others(self.group, in_use)
+        parking.wake_others(self.group, in_use)
 
 
 def _rest(runs: Sequence[Run]) -> list[Run]:

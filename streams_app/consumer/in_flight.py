@@ -6,14 +6,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from streams_app.broker import GroupReader
-from streams_app.consumer import dedup, report
 from streams_app.consumer.checkpoints import Checkpoints
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.held import Held
-from streams_app.consumer.outcome import Outcome
 from streams_app.consumer.pacing import CHECKPOINT_EVERY
 from streams_app.core.chunks import MIB
-from streams_app.core.notes import Note
+from streams_app.core.notes import RedisCheckpoint
 from streams_app.errors import GroupChanged
 
 MOST_ENTRIES = 1000
@@ -38,10 +36,7 @@ class InFlight(Held):
         super().__init__()
         self.reader = reader
         self.checkpoints = checkpoints
-        self._committed: deque[tuple[int, list[str], Note]] = deque()
-        self._unflushed: dict[Delivery, Outcome] = {}
-        """By its first event."""
-        self._unsignalled: deque[Outcome] = deque()
+        self._committed: deque[tuple[int, list[str], RedisCheckpoint]] = deque()
         self._generation = 0
         self._checkpoint_at = 0.0
         self.stretch = 1.0
@@ -64,14 +59,6 @@ class InFlight(Held):
     def start(self, run: Run) -> bool:
         return not self.checkpoints.has_reconnected() and super().start(run)
 
-    def add_unflushed(self, outcome: Outcome) -> None:
-        """Before its events are finished, so that no checkpoint covers them without this."""
-        with self._lock:
-            self._unflushed[outcome.deliveries[0]] = outcome
-
-    def has_unflushed(self) -> bool:
-        return bool(self._unflushed)
-
     def checkpoint_is_due(self) -> bool:
         return time.monotonic() > self._checkpoint_at
 
@@ -79,24 +66,17 @@ class InFlight(Held):
         """The only way to XACK. If it fails the entries come again, and are recognised."""
         self._checkpoint_at = time.monotonic() + CHECKPOINT_EVERY * self.stretch
         self.commit()
-        try:
-            self.acknowledge(reader)
-        finally:
-            self.send_signals()
+        self.acknowledge(reader)
 
     def commit(self) -> None:
         """The database's half of a checkpoint."""
         with self._lock:
             finished, self._finished, generation = self._finished, [], self._generation
-            unflushed = dict(self._unflushed)  # They stay until this is known to have worked.
-        if not finished and not unflushed:
+        if not finished:
             return
         ids, notes = dict(_ids(finished)), None
-        lazy = [delivery for outcome in unflushed.values() for delivery in outcome.deliveries]
-        lazy += [delivery for delivery in finished if delivery.was_found]
         try:
-            partitions = {*ids, *(delivery.entry.partition for delivery in lazy)}
-            notes = self.checkpoints.commit(partitions, list(map(dedup.row_of, lazy)))
+            notes = self.checkpoints.commit(ids)
         finally:
             with self._lock:
                 # A heartbeat's statement can outlast the database that had these outcomes.
@@ -104,21 +84,11 @@ class InFlight(Held):
                     self._committed += [(n, ids[n], notes[n]) for n in ids]
                 elif generation == self._generation:
                     self._finished += finished
-        with self._lock:
-            flushed = [self._unflushed.pop(d) for d in unflushed if d in self._unflushed]
-        self._unsignalled += flushed
-        report.log_and_count(flushed)
-
-    def send_signals(self) -> None:
-        """Never from a heartbeat, which a slow receiver would hold up."""
-        with suppress(IndexError):
-            while self._unsignalled:
-                report.send_signal(self._unsignalled.popleft())
 
     def discard(self) -> None:
         """Forget all that has no checkpoint, so that it is never acknowledged."""
         with self._lock:
-            self._held, self._finished, self._unflushed = {}, [], {}
+            self._held, self._finished = {}, []
             self._generation += 1
 
     def acknowledge(self, reader: GroupReader) -> None:

@@ -27,6 +27,8 @@ from streams_app.errors import GroupChanged
 STALL_WAITS = (0.002, 0.2)
 REDIS_TICK = 0.1
 """Redis may end a blocking read this much too late."""
+DECODE_ALONE_FROM, UNDECODABLE_FROM = 3, 6
+"""Deliveries. A decoder may kill its process, and an entry cannot be stored without its key."""
 SPILL_AFTER = 1.0
 """Seconds to wait for one entry that is pending elsewhere, with no room to read on."""
 
@@ -46,7 +48,6 @@ class Intake(Source):
         self.stopping = stopping
         self.checkpoints = Checkpoints(group, reader, outboxes)
         self.in_flight = InFlight(reader, self.checkpoints)
-        self.flushes = not group.options.flush_each
         self.size = RoundSize(group)
         self.busy = BusyKeys()
         self.busy_keys = self.busy.keys if group.options.ordered else ()
@@ -83,7 +84,7 @@ class Intake(Source):
             self.stopping.wait(seconds)
 
     def _add(self, entries: Iterable[Entry]) -> int:
-        self.in_flight.add(deliveries := [Delivery(self.group, entry) for entry in entries])
+        self.in_flight.add(deliveries := Delivery.all_of(self.group, entries))
         return len(deliveries)
 
     def read(self) -> None:
@@ -119,7 +120,15 @@ class Intake(Source):
         return bool(taken)
 
     def _claimed(self, found: Sequence[tuple[Entry, int]]) -> list[Delivery]:
-        claimed = [Delivery(self.group, entry) for entry, _ in found if entry.fields]
+        if self.group.stream.decoder and any(times >= DECODE_ALONE_FROM for _, times in found):
+            others = [entry.id for entry, _ in found[1:]]
+            self.reader.release(found[0][0].partition, others)
+            found = found[:1]
+        claimed = [
+            Delivery(self.group, entry, decodes=times < UNDECODABLE_FROM, upgrades=times == 1)
+            for entry, times in found
+            if entry.fields
+        ]
         if deleted := [entry for entry, _ in found if not entry.fields]:
             claimed += self._restorer.pending_entries(deleted)
             self._pending_ahead.forget()  # It may remember them from before they were deleted.
@@ -189,12 +198,7 @@ class Intake(Source):
     def checkpoint(self) -> None:
         self.in_flight.checkpoint(self.reader)
 
-    def has_unflushed(self) -> bool:
-        return self.in_flight.has_unflushed()
-
     def done(self, outcome: Outcome) -> None:
-        if not outcome.is_flushed:
-            self.in_flight.add_unflushed(outcome)
         self.size.completed += self.in_flight.finish(outcome.deliveries)
         if outcome.duration:
             self.busy.note_run(outcome.deliveries, outcome.duration, time.monotonic())

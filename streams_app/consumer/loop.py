@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
+from streams_app.consumer import report
 from streams_app.consumer.completer import Completer
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.executor import Executor, Split
@@ -14,7 +15,6 @@ from streams_app.consumer.planner import Planner
 from streams_app.consumer.source import Source
 from streams_app.consumer.user_code import Caller
 from streams_app.core.declarations import Group
-from streams_app.db.dialect import Lazy
 
 
 class Loop:
@@ -28,52 +28,40 @@ class Loop:
 
     def run_round(self, source: Source) -> bool:
         """Read, order, plan, execute, complete. Return whether any event was ready."""
-        source.read()
-        ready = source.in_order()
-        runs = self._follow(self.planner.plan(ready, source.busy_keys), source)
-        try:
-            while runs and not self.gate.is_shut() and self._start(runs[0], source):
-                runs = self._run_first(runs, source)
-        finally:
-            self.executor.commits.roll_back()
-        source.end_round()
+        with self.executor.caller.noticing_altered_session():
+            source.read()
+            ready = source.in_order()
+            runs = self._follow(self.planner.plan(ready, source.busy_keys), source)
+            try:
+                while runs and not self.gate.is_shut() and self._start(runs[0], source):
+                    runs = self._run_first(runs, source)
+            finally:
+                self.executor.commits.roll_back()
+            source.end_round()
         return bool(ready)
 
     def _start(self, run: Run, source: Source) -> bool:
-        if not self.executor.commits.has_begun(run):
-            # What cannot be undone must not get ahead of what still can.
-            if not (run[0].handler and run[0].handler.atomic):
-                source.flush()
-            if source.checkpoint_is_due():
-                source.checkpoint()
+        if source.checkpoint_is_due() and not self.executor.commits.has_begun(run):
+            source.checkpoint()
         return source.start(run)
 
     def _run_first(self, runs: deque[Run], source: Source) -> deque[Run]:
-        """Return those that are left. Nothing is stored until the events before it are flushed."""
+        """Return those that are left."""
         if instead := self.gate.admit(runs):
-            source.flush()
             return self._follow(instead, source)
         run = runs.popleft()
-        following = self._following(run, runs, source)
-        result = self.executor.execute(run, lazily=source.flushes, following=following)
+        result = self.executor.execute(run, self._following(run, runs, source))
         if isinstance(result, Split):
-            source.flush()
             runs.extendleft(map(_keep_apart, reversed(result)))
             return runs
-        if result.kind is not Kind.PROCESSED:
-            source.flush()
-        elif result.is_flushed and source.has_unflushed():
-            result = result._replace(is_flushed=False)  # To be reported in its turn.
         outcome = self.completer.complete(self.gate.review(result), source)
-        if self.executor.commits.last is Lazy.NOT_CHAINED:
-            source.flush()
         if outcome.holds_key:
             return self._follow(defer_behind(outcome.deliveries, runs), source)
         return runs
 
     def _following(self, run: Run, rest: deque[Run], source: Source) -> Run | None:
         """The next run, if nothing will need the database between the two."""
-        if not (rest and source.flushes) or source.checkpoint_is_due():
+        if not rest or run[0].row or source.checkpoint_is_due() or report.runs_user_code():
             return None
         return rest[0] if self.gate.is_idle_for(run) and self.gate.is_idle_for(rest[0]) else None
 

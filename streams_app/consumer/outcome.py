@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
 from streams_app.errors import Conflict, NotInOutbox, Overtaken, Reject
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
 
 
 class Kind(StrEnum):
@@ -36,12 +36,14 @@ class Outcome(NamedTuple):
     handler_failed: bool = False
     then: Callable[[Sequence[Delivery]], None] | None = None
     """For deferred events: is given those of their handler that are first in their queues."""
-    is_flushed: bool = True
-    """If not, a crash of the database can undo it until the next checkpoint."""
+
+    @property
+    def duration_of_each(self) -> float | None:
+        return self.duration and self.duration / len(self.deliveries)
 
     @property
     def is_snooze(self) -> bool:
-        return self.columns.get("waits_for") == FailedEvent.Wait.SNOOZE
+        return self.columns.get("waits_for") == StoredEvent.Wait.SNOOZE
 
     @property
     def holds_key(self) -> bool:

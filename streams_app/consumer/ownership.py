@@ -8,10 +8,11 @@ from streams_app.consumer.outboxes import Outboxes
 from streams_app.core import clock
 from streams_app.core.declarations import Group
 from streams_app.core.entries import position_at
-from streams_app.core.notes import Note, Owner
+from streams_app.core.notes import Owner, RedisCheckpoint
 from streams_app.db import checkpoints, counters, identity
 from streams_app.db.catalog import group_identity
-from streams_app.db.checkpoints import Seen
+from streams_app.db.checkpoints import CheckpointRow
+from streams_app.db.clock import session_now
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import GroupInUse, GroupRefused
 from streams_app.models import Checkpoint
@@ -32,7 +33,7 @@ def remedy(group: Group) -> str:
     )
 
 
-def require_own(broker: Broker, group: Group, note: Note | None, owner: Owner) -> None:
+def require_own(broker: Broker, group: Group, note: RedisCheckpoint | None, owner: Owner) -> None:
     if note is None:  # As release 0.1.0 left it.
         return
     if not owner.is_same_database(note.owner):
@@ -43,7 +44,9 @@ def require_own(broker: Broker, group: Group, note: Note | None, owner: Owner) -
         )
 
 
-def agrees(note: Note | None, row: Checkpoint | Seen | None, owner: Owner) -> bool:
+def agrees(
+    note: RedisCheckpoint | None, row: Checkpoint | CheckpointRow | None, owner: Owner
+) -> bool:
     if note is None or row is None or not owner.is_same_database(note.owner):
         return False
     return note.owner.server == owner.server and note.term == row.term and note.number <= row.number
@@ -96,9 +99,13 @@ class Ownership:
         elif behind:
             start = min(row.through, at.acknowledged)
         # Far above every number so far, so that any other copy of the database is now behind.
-        term = max(clock.now(), row.number + _TERM_GAP, (note.number if note else 0) + _TERM_GAP)
+        term = max(
+            session_now(group.options.using),
+            row.number + _TERM_GAP,
+            (note.number if note else 0) + _TERM_GAP,
+        )
         # Redis comes first. After a crash between the two, the group is only rewound once more.
-        if not key.begin_term(group.stored_name, at, Note(owner, term, term), start):
+        if not key.begin_term(group.stored_name, at, RedisCheckpoint(owner, term, term), start):
             return []
         rows.update(term=term, number=term)
         if at is None:
@@ -123,13 +130,13 @@ class Ownership:
         position = at.acknowledged if at and not has_lost_it else 0
         passed, owed = [state.head - 1, position], []
         for alias, cursor in self.outboxes.cursors(key.partition):
-            passed.append(0 if state.length else cursor.mark)
+            passed.append(0 if state.length else cursor.acked_through)
             anchors = anchors_of(cursor)
             owed += [anchor.position - 1 for anchor in anchors]
             # Entries may have been trimmed whose rows have since moved, or were never recorded.
             is_unsettled = anchors or unsent_rows(alias, cursor.stream).exists()
             if cursor.has_displaced or (is_unsettled and position < state.head):
-                owed.append(cursor.mark)
+                owed.append(cursor.acked_through)
         through = min([max(passed), *owed])
         new = Checkpoint(
             group_identity=group_identity(*self.group.stored_as),

@@ -11,7 +11,7 @@ ROUND_TARGET = 0.1
 CHECKPOINT_EVERY = 0.055
 """Often enough to free keys for other workers, and seldom enough to share each XACK."""
 STRETCH_WHEN_ALONE = 1.6
-"""With no other worker to keep waiting, both last longer. A flush still comes within 0.1 s."""
+"""With no other worker to keep waiting, both last longer."""
 MOST_PER_ROUND = 1000
 
 BUSY_AFTER, BUSY_WINDOW = 0.5, 5.0

@@ -1,55 +1,21 @@
 """Decide, without touching anything, which events run now and in which batches."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.outcome import Kind, Outcome, already_applied, in_its_turn, not_in_outbox
-from streams_app.core.declarations import Handler, matches
-from streams_app.core.entries import id_instant
-
-
-class Start(NamedTuple):
-    """Where a group with `start="new"` began."""
-
-    time: int
-    last_rows: Mapping[str, int]
-    """Of each outbox, by its database's token."""
-
-    def is_after(self, delivery: Delivery) -> bool:
-        """A producer's clock may be slow, so the event's time alone cannot make it old."""
-        assert delivery.message is not None
-        if delivery.message.time >= self.time:
-            return False
-        token, row_id = delivery.origin or ("", 0)
-        return id_instant(delivery.entry.id) < self.time or row_id <= self.last_rows.get(token, -1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Subscription:
-    start: Start | None = None
-    other_types: Sequence[str] = ()
-    """What a newer release handles, though this one may not."""
-
-    def wants(self, delivery: Delivery) -> bool:
-        message = delivery.message
-        if message and message.context.for_group not in ("", delivery.group.stored_name):
-            return False
-        if message is None or (delivery.handler and self.start is None):
-            return True
-        if self.start is not None and self.start.is_after(delivery):
-            return False
-        is_ours = delivery.handler or delivery.error or delivery.is_too_new
-        return bool(is_ours) or matches(message.type, self.other_types)
+from streams_app.consumer.subscription import Subscription
+from streams_app.core.declarations import Handler
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredState:
     """What is known about some deliveries besides themselves."""
 
-    subscription: Subscription = Subscription()
+    subscription: Subscription = field(default_factory=Subscription)
     identities: Collection[str] = ()
     """Those that have a row already."""
     occupied_queues: Collection[int] = ()
@@ -57,7 +23,8 @@ class StoredState:
     """Those known to be duplicates. The executor finds any others."""
     without_rows: Collection[Delivery] = ()
     """Those whose outbox has lost them."""
-    erased: Collection[Delivery] = ()
+    void: Collection[Delivery] = ()
+    """Those that were erased, or that their outbox will send again elsewhere."""
     busy_keys: Collection[bytes] = ()
     defers_all: bool = False
 
@@ -82,7 +49,7 @@ def plan(deliveries: Sequence[Delivery], state: StoredState) -> Plan:
     """`deliveries` are in stream order, and none has an earlier entry pending for its key."""
     skipped, stored, applied, orphans, rest = Run(), Run(), Run(), Run(), Run()
     for delivery in deliveries:
-        if not state.subscription.wants(delivery) or delivery in state.erased:
+        if not state.subscription.wants(delivery) or delivery in state.void:
             skipped.append(delivery)
         elif state.identities and delivery.identity in state.identities:
             stored.append(delivery)
@@ -138,7 +105,7 @@ def _fact(delivery: Delivery) -> tuple[int, int] | None:
 def may_be_debounced(delivery: Delivery) -> bool:
     """Not a retry, a replay or a suspect: someone is waiting for each of those to run."""
     row = delivery.row
-    special = row is None or row.first_dead_at or row.apply_anyway or row.crashes
+    special = row is None or row.first_dead_at or row.apply_anyway or row.may_be_late or row.crashes
     return not special and delivery.attempt == 1 and delivery.dedup_row is not None
 
 
@@ -147,7 +114,11 @@ def _take_burst(run: Run, waiting: deque[Delivery]) -> None:
     first = run[0]
     while may_be_debounced(first) and waiting and may_be_debounced(other := waiting[0]):
         assert first.row is not None and other.row is not None
-        if (other.queue, other.row.type) != (first.queue, first.row.type):
+        if (other.queue, other.row.type, other.tenant) != (
+            first.queue,
+            first.row.type,
+            first.tenant,
+        ):
             return
         run.append(waiting.popleft())
 

@@ -2,22 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-from streams_app.consumer import dedup, key_queue
+from streams_app.consumer import dedup
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outboxes import Outboxes
-from streams_app.consumer.plan import Plan, Start, StoredState, Subscription, batched, plan
-from streams_app.core import clock
+from streams_app.consumer.plan import Plan, StoredState, batched, plan
+from streams_app.consumer.stored import owed, queues
+from streams_app.consumer.subscription import Subscription
 from streams_app.core.declarations import Group
-from streams_app.db import catalog, inbox
-from streams_app.models import GroupRecord
-
-
-def start_of(record: GroupRecord | None) -> Start | None:
-    """For a group that began with `start="new"`, whatever the code says now."""
-    if record is None or record.registered_at is None or record.starts_after is None:
-        return None
-    # An entry's ID has only milliseconds.
-    return Start(clock.to_instant(record.registered_at) // 1000 * 1000, record.starts_after)
+from streams_app.db import catalog, inbox, skip_marks
 
 
 class Planner:
@@ -25,7 +17,7 @@ class Planner:
         self.group = group
         self.outboxes = outboxes
         is_new = group.options.start == "new"
-        self._start = start_of(catalog.group_record(*group.stored_as).first()) if is_new else None
+        self._start = owed.start_of(group) if is_new else None
 
     def plan(
         self,
@@ -39,21 +31,23 @@ class Planner:
             return Plan([], batched(deliveries))
         subscription = self._subscription(deliveries)
         wanted = list(filter(subscription.wants, deliveries))
+        if len(wanted) < len(deliveries):
+            owed.note_skipped(subscription, deliveries)
         # In one tight loop this costs half of what it does between round trips.
         dedup.prepare(wanted)
         identities, occupied = self._stored(wanted)
         doubtful = [d for d in wanted if defer_all or _is_worth_a_look(d, occupied)]
         found = dedup.find(doubtful)
         for delivery in doubtful:
-            delivery.was_not_found = delivery.dedup_row is not None and delivery not in found
-        without_rows, erased = self.outboxes.look_up(wanted)
+            delivery.dedup_checked = delivery.dedup_row is not None and delivery not in found
+        without_rows, void = self.outboxes.look_up(wanted)
         state = StoredState(
             subscription=subscription,
             identities=identities,
             occupied_queues=occupied,
             applied={d for d, applied in found.items() if applied.is_repeated_by(d)},
             without_rows=without_rows,
-            erased=erased,
+            void=void,
             busy_keys=busy_keys,
             defers_all=defer_all,
         )
@@ -63,12 +57,13 @@ class Planner:
         # Asked after the read: a newer release may have subscribed a moment ago.
         unknown = any(d.handler is None and d.error is None for d in deliveries)
         other_types = catalog.wanted_types(self.group) if unknown else ()
-        return Subscription(start=self._start, other_types=other_types)
+        skipped = skip_marks.read(self.group, min(d.first_position for d in deliveries))
+        return Subscription(start=self._start, other_types=other_types, skipped=skipped)
 
     def _stored(self, deliveries: Sequence[Delivery]) -> tuple[set[str], set[int]]:
         group = self.group
         if deliveries and inbox.has_stored_events(group.options.using, *group.stored_as):
-            return key_queue.find(deliveries)
+            return queues.find(deliveries)
         return set(), set()
 
 

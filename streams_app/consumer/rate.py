@@ -6,7 +6,7 @@ import time
 from django.db.models import ExpressionWrapper, F
 from django.db.models.functions import Greatest
 
-from streams_app.consumer.parking import Parking, Reason
+from streams_app.consumer.stored.parking import Parking, Reason
 from streams_app.core.clock import SECOND
 from streams_app.core.declarations import Group, Handler
 from streams_app.db import catalog
@@ -68,5 +68,5 @@ class Rate:
             return math.inf
         if (wait := self._wait()) > _WAKE_AHEAD * 1.5:
             return wait - _WAKE_AHEAD
-        self.parking.change(ids, due_at=DatabaseNow(), waits_for=None)
+        self.parking.wake(ids)
         return 0

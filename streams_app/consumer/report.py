@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 from streams_app import signals
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outcome import Kind, Outcome
+from streams_app.core.callbacks import reraise_interruption
 from streams_app.core.declarations import registry
+from streams_app.core.outages import current_traceback
 from streams_app.core.text import printable
 from streams_app.db import counters
+from streams_app.db.leftovers import OpenTransactions
 
 logger = logging.getLogger("streams_app.events")
 
@@ -29,28 +32,36 @@ _unhandled: defaultdict[str, set[str]] = defaultdict(set)
 
 print_plainly: Callable[[list[str]], None] | None = None
 """Set while the log is our own console. A log record costs 3% of a quick handler's time."""
+observers: list[Callable[[Outcome], None]] = []
+"""Our own listeners. Unlike a signal's receivers, they are known to leave the database alone."""
+
+
+def runs_user_code() -> bool:
+    """Whether a processed event is reported to a receiver or a log handler of the project's."""
+    is_logged = print_plainly is None and logger.isEnabledFor(logging.INFO)
+    return is_logged or bool(signals.event_processed.receivers)
 
 
 def report(outcome: Outcome) -> None:
-    if outcome.deliveries:
-        log_and_count([outcome])
-        send_signal(outcome)
-
-
-def log_and_count(outcomes: Sequence[Outcome]) -> None:
-    """All are of one group and kind."""
-    if not outcomes:
+    if not (deliveries := outcome.deliveries):
         return
-    kind, deliveries = outcomes[0].kind, [d for outcome in outcomes for d in outcome.deliveries]
-    group = deliveries[0].group
-    counters.add(*group.stored_as, kind, len(deliveries))
-    if kind is Kind.SKIPPED:
+    counters.add(*deliveries[0].group.stored_as, outcome.kind, len(deliveries))
+    if outcome.kind is Kind.SKIPPED:
         _count_unhandled(deliveries)
-    level = _LEVELS.get(kind, logging.INFO)
+    _log(outcome)
+    for observer in observers:
+        observer(outcome)
+    if SIGNALS[outcome.kind].receivers:
+        for delivery in deliveries:
+            _send_signal(outcome, delivery)
+
+
+def _log(outcome: Outcome) -> None:
+    level = _LEVELS.get(outcome.kind, logging.INFO)
     if not logger.isEnabledFor(level):
         return
-    start = f"{kind} {group}"
-    lines = [f"{start} {text}" for outcome in outcomes for text in _describe(outcome)]
+    start = f"{outcome.kind} {outcome.deliveries[0].group}"
+    lines = [f"{start} {text}" for text in _describe(outcome)]
     if print_plainly and level == logging.INFO:
         print_plainly(lines)
     else:  # `logger.log` would walk the stack to find this line, for every event.
@@ -58,16 +69,23 @@ def log_and_count(outcomes: Sequence[Outcome]) -> None:
             logger.handle(logger.makeRecord(logger.name, level, "", 0, line, (), None))
 
 
-def send_signal(outcome: Outcome) -> None:
-    signal, deliveries = SIGNALS[outcome.kind], outcome.deliveries
-    if signal.receivers:
-        group, error = deliveries[0].group, outcome.failure and outcome.failure.error
-        duration = outcome.duration and outcome.duration / len(deliveries)
-        for delivery in deliveries:
-            event = None if delivery.error else delivery.event()
-            signal.send_robust(
-                group.stream.name, group=group.name, event=event, error=error, duration=duration
-            )
+def _send_signal(outcome: Outcome, delivery: Delivery) -> None:
+    group, transactions = delivery.group, OpenTransactions()
+    try:
+        SIGNALS[outcome.kind].send_robust(
+            group.stream.name,
+            group=group.name,
+            event=None if delivery.error else delivery.event(),
+            error=outcome.failure and outcome.failure.error,
+            duration=outcome.duration_of_each,
+        )
+    except BaseException as error:  # Django catches only an `Exception`.
+        reraise_interruption(error)
+        logger.error("A receiver of event_%s failed:\n%s", outcome.kind, current_traceback())
+    if transactions.roll_back_new():
+        logger.error(
+            "A receiver of event_%s left a transaction open, which is undone.", outcome.kind
+        )
 
 
 def _count_unhandled(skipped: Sequence[Delivery]) -> None:

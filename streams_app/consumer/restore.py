@@ -7,15 +7,15 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
-from django.db.models.functions import Length
-
 from streams_app.broker import GroupReader
 from streams_app.broker.groups import Removed
-from streams_app.consumer import dedup, gaps
+from streams_app.consumer import gaps
 from streams_app.consumer.copies import pending_of_keys
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.gaps import Missing
-from streams_app.consumer.outboxes import Outboxes, delivery_of
+from streams_app.consumer.outboxes import CHUNK, Outboxes, delivery_of, load_rows
+from streams_app.consumer.stored.owed import Verdict, judge
+from streams_app.consumer.subscription import Subscription
 from streams_app.core import chunks
 from streams_app.core.declarations import Group
 from streams_app.core.entries import Entry, to_position
@@ -26,22 +26,9 @@ from streams_app.outbox.cursor import sent_rows
 logger = logging.getLogger("streams_app")
 
 WAIT_FOR_RELAY = 2.0
-_CHUNK = {"most_items": 500, "most_bytes": 8 * chunks.MIB}
 
 Store = Callable[[Sequence[Delivery]], int]
 """Puts events in their key queues, and returns how many were new there."""
-
-
-def load_rows(alias: str, ids: Sequence[int]) -> Iterator[list[OutboxEvent]]:
-    """In the order of `ids`, in chunks that are bounded in bytes."""
-    rows, step = OutboxEvent.objects.using(alias), _CHUNK["most_items"]
-    for some in (ids[start : start + step] for start in range(0, len(ids), step)):
-        sizes = dict(
-            rows.filter(id__in=some).values_list("id", Length("data") + Length("previous"))
-        )
-        for chunk in chunks.bounded(filter(sizes.__contains__, some), sizes.__getitem__, **_CHUNK):
-            found = rows.in_bulk(chunk)
-            yield [found[row_id] for row_id in chunk if row_id in found]
 
 
 class Restorer:
@@ -129,12 +116,11 @@ class Restorer:
             ahead = (delivery for page in pending for delivery in page if delivery.entry.fields)
         restored = self._deliveries(partition, missing)
         in_order = heapq.merge(restored, ahead, key=lambda delivery: delivery.position)
-        count = 0
-        for chunk in chunks.bounded(in_order, lambda delivery: delivery.size, **_CHUNK):
+        count, own = 0, set(held)
+        for chunk in chunks.bounded(in_order, lambda delivery: delivery.size, **CHUNK):
             # Entries are also trimmed for being done, which is no news.
-            dedup.prepare(chunk)
-            applied = set(dedup.duplicates(chunk)).difference(held)
-            count += self.store([delivery for delivery in chunk if delivery not in applied])
+            verdicts = judge(chunk, Subscription(other_types=["*"]))
+            count += self.store([d for d in chunk if verdicts[d] is Verdict.OWED or d in own])
         if count:
             text = "%s: entries were removed from Redis, so %d events will run from the database"
             logger.warning(text, self.group, count)

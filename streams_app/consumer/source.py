@@ -10,8 +10,6 @@ class Source:
     """This base is a fixed list that nobody else can take, as the test helpers and admin have."""
 
     busy_keys: Collection[bytes] = ()
-    flushes = False
-    """Whether it takes outcomes that are not flushed, and reports them once they are."""
 
     def __init__(self, deliveries: Sequence[Delivery] = ()) -> None:
         self._given = deliveries
@@ -32,14 +30,6 @@ class Source:
 
     def checkpoint(self) -> None:
         """Acknowledge what is done so far."""
-
-    def has_unflushed(self) -> bool:
-        return False
-
-    def flush(self) -> None:
-        """Raise if an outcome that was not flushed has been lost."""
-        if self.has_unflushed():
-            self.checkpoint()
 
     def done(self, outcome: Outcome) -> None:
         """It has committed."""

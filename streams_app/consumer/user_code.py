@@ -7,8 +7,8 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import Context
 from typing import Any, NamedTuple
 
@@ -19,20 +19,20 @@ from django.db import OperationalError, connections, transaction
 from streams_app.consumer.delivery import Run
 from streams_app.consumer.failure import Failure
 from streams_app.core import context, middleware
+from streams_app.core.callbacks import noop, reraise_interruption
+from streams_app.db import leftovers
 from streams_app.db.connections import close, close_connections
+from streams_app.db.dialects import dialect_of
 from streams_app.db.errors import DATABASE_ERRORS
+from streams_app.db.leftovers import OpenTransactions
 from streams_app.db.sqlite import is_busy
 from streams_app.db.transactions import transaction_is_doomed
-from streams_app.errors import NotCommitted, Superseded
-from streams_app.outbox.write import handler_alias, handler_published
+from streams_app.errors import Abandoned, InvalidEvent, NotCommitted, SessionAltered, Superseded
+from streams_app.outbox.write import handler_alias
 
 logger = logging.getLogger("streams_app")
 
-USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 DISCONNECTS_BEFORE_FAILURE = 3
-QUICK = 0.005
-"""Seconds. A slower handler gains little from a lazy commit, and would cost more to run again."""
-Commit = Callable[[Any, ExitStack], bool]
 _CANNOT_COMMIT = (
     "The handler returned, but its transaction cannot commit. It may have swallowed a "
     "database error: put the statement that can fail in its own transaction.atomic()."
@@ -40,6 +40,10 @@ _CANNOT_COMMIT = (
 _CLOSED = (
     "The handler called connection.close() or connections.close_all(), which rolled its "
     "transaction back. Remove the call, or give the handler atomic=False."
+)
+_LEFT_OPEN = (
+    "The handler, or a middleware, left a transaction open: it entered transaction.atomic() and "
+    "never left it, switched autocommit off, or sent BEGIN. That transaction was rolled back."
 )
 _HOOK_FAILED = "%s committed, but then an on_commit hook or a middleware failed:\n%s"
 
@@ -49,8 +53,14 @@ class UserCodeFailed(Exception):
         self.error = error
 
 
-class Abandoned(BaseException):
-    """The watchdog has taken a call's events away, so its thread must do nothing more."""
+def _leaving_nothing_open(function: Callable[..., None], *arguments: Any) -> None:
+    transactions = OpenTransactions()
+    try:
+        function(*arguments)
+    finally:
+        left_open = transactions.roll_back_new()
+    if left_open:
+        raise NotCommitted(_LEFT_OPEN)
 
 
 class Call:
@@ -68,13 +78,24 @@ class Call:
         self.handler = run[0].handler
         self.is_on_dead = is_on_dead
         self.thread = threading.current_thread()
-        self.events = [delivery.event() for delivery in run]
+        try:
+            self.events = [delivery.event() for delivery in run]
+        except InvalidEvent as error:  # A validator that accepted the same data before.
+            raise UserCodeFailed(error) from error
+
+    @property
+    def seconds(self) -> float:
+        """Since user code started."""
+        return time.monotonic() - (self.deadline - self.handler.timeout)
 
     def through_middleware(self, function: Callable[[], None]) -> None:
         context.set_causes(self.events)
         messages = [delivery.message for delivery in self.run if delivery.message]
         given = middleware.HandlerRun(self.run[0].group.name, self.events, messages)
-        middleware.call(middleware.installed().handle, given, function)
+        if wrappers := middleware.installed().handle:
+            _leaving_nothing_open(middleware.call, wrappers, given, function)
+        else:
+            function()
 
     def invoke(self, function: Callable[..., Any], *arguments: Any) -> None:
         result = function(*arguments)
@@ -92,13 +113,14 @@ class Call:
 class OwnWrites(NamedTuple):
     """What commits together with user code."""
 
-    first: Callable[[Any], object]
+    before_handler: Callable[[Any], object]
     are_intact: Callable[[], object]
     """MySQL rolls a whole transaction back on a deadlock, and user code may swallow the error."""
-    last: Callable[[], object] = tuple
-    commit_lazily: Commit | None = None
+    before_commit: Callable[[], object] = noop
+    commit: Callable[[Any, ExitStack], bool] | None = None
+    """Is given the open `atomic` block. Returns False to leave the commit to that."""
     begun: ExitStack | None = None
-    """An open `atomic` block in which `first` is done."""
+    """An open `atomic` block in which `before_handler` is done."""
 
 
 def _keep_open() -> None:
@@ -118,19 +140,16 @@ def _base_context(alias: str) -> Context:
 def _require_committable(connection: Any, call: Call, writes: OwnWrites, *, nested: bool) -> None:
     if transaction_is_doomed(connection):
         raise NotCommitted(_CANNOT_COMMIT)
-    if connection.errors_occurred and not writes.are_intact():
-        raise NotCommitted("The database rolled back in the middle of the handler.")
+    if dialect_of(connection).is_in_transaction(connection) is False:
+        raise NotCommitted("The handler ended its own transaction with COMMIT or ROLLBACK.")
+    if connection.errors_occurred:
+        leftovers.put_settings_back(connection)
+        if not writes.are_intact():
+            raise NotCommitted("The database rolled back in the middle of the handler.")
     if nested and connection.features.can_defer_constraint_checks:
         connection.check_constraints()
     if call.abandoned:
         raise Abandoned
-
-
-def _may_be_undone(connection: Any, call: Call) -> bool:
-    """Not if anything acts on the commit. One hook is always there, which is ours."""
-    seconds = time.monotonic() - (call.deadline - call.handler.timeout)
-    is_heard = len(connection.run_on_commit) > 1 or handler_published.get()
-    return not is_heard and seconds <= QUICK
 
 
 def _log_late_error(call: Call, error: BaseException) -> None:
@@ -140,10 +159,12 @@ def _log_late_error(call: Call, error: BaseException) -> None:
 class Caller:
     """Raises `UserCodeFailed` for the code's own errors, and a database error for an outage."""
 
-    def __init__(self, alias: str, show_deadline: Callable[[float], object] = id) -> None:
+    def __init__(self, alias: str, show_deadline: Callable[[float], object] = noop) -> None:
         self.alias = alias
         self.show_deadline = show_deadline
         self.current: Call | None = None
+        self.puts_settings_back = False
+        """After every call. That takes a round trip, so it is done once it has been needed."""
         self._lock = threading.Lock()
         self._context: Context | None = None
         self._disconnects: Counter[str] = Counter()
@@ -152,6 +173,7 @@ class Caller:
         """Without `writes` there is no transaction."""
         if self._context is None:  # Made late, because asgiref ties its values to a thread.
             self._context = _base_context(self.alias)
+        leftovers.remember_settings(connection := connections[self.alias])
         self.current = call
         try:
             if writes is None:
@@ -164,6 +186,22 @@ class Caller:
             self.show_deadline(0.0)
             if call.abandoned:
                 raise Abandoned
+            if self.puts_settings_back:
+                leftovers.put_settings_back(connection)
+
+    @contextmanager
+    def noticing_altered_session(self) -> Iterator[None]:
+        """A `SET ROLE` that outlasts its handler must not pass for a missing grant."""
+        try:
+            yield
+        except DATABASE_ERRORS as error:
+            connection = connections[self.alias]
+            if self.puts_settings_back or not leftovers.has_other_settings(connection):
+                raise
+            logger.warning("A handler has changed its session's role, schema or other settings.")
+            self.puts_settings_back = True
+            close(connection)
+            raise SessionAltered from error
 
     def abandon(self, call: Call) -> bool:
         """From another thread. False if the call has ended meanwhile."""
@@ -180,21 +218,30 @@ class Caller:
     def _in_transaction(self, call: Call, function: Callable[[], None], writes: OwnWrites) -> None:
         connection: Any = connections[self.alias]
         nested, committed = connection.in_atomic_block and not writes.begun, list[None]()
-        session, closed_by_user = None, False
+        session, closed_by_user, before_hooks = None, False, None
         connection.close_if_unusable_or_obsolete = _keep_open
 
-        def run_and_commit() -> None:
+        def note_commit() -> None:
+            nonlocal before_hooks
+            committed.append(None)
+            before_hooks = OpenTransactions()
+
+        def run_handler() -> None:
             nonlocal closed_by_user
+            try:
+                function()
+            finally:
+                closed_by_user = connection.closed_in_transaction
+
+        def run_and_commit() -> None:
             # The middleware sees the commit, unless it has opened a block of its own inside ours.
             is_last = len(connection.atomic_blocks) == depth
             with open_block.pop_all() if is_last else nullcontext() as block:
-                try:
-                    function()
-                finally:
-                    closed_by_user = connection.closed_in_transaction
+                _leaving_nothing_open(run_handler)
                 _require_committable(connection, call, writes, nested=nested)
-                writes.last()
-                commit = writes.commit_lazily if _may_be_undone(connection, call) else None
+                writes.before_commit()
+                # One hook is always there, which is ours. Others need Django's own commit.
+                commit = writes.commit if len(connection.run_on_commit) == 1 else None
                 if commit and block and not nested and commit(connection, block):
                     committed.append(None)
 
@@ -203,17 +250,17 @@ class Caller:
                 if not writes.begun:
                     open_block.enter_context(transaction.atomic(using=self.alias))
                 # Ahead of the user's hooks, because a failing one raises after the commit.
-                connection.on_commit(lambda: committed.append(None))
+                connection.on_commit(note_commit)
                 if not writes.begun:
-                    writes.first(connection)
+                    writes.before_handler(connection)
                 session, connection.errors_occurred = connection.connection, False
-                handler_published.set(set())
                 depth = len(connection.atomic_blocks)
                 self._start_clock(call)
                 call.through_middleware(run_and_commit)
             if not committed and not nested:
                 raise NotCommitted("A middleware rolled the handler's transaction back.")
-        except USER_ERRORS as error:
+        except BaseException as error:
+            reraise_interruption(error)
             if committed:
                 _log_late_error(call, error)
             elif session is None or isinstance(error, Superseded):
@@ -224,27 +271,23 @@ class Caller:
                 raise self.classify(call.run, error, session) from error
         finally:
             del connection.close_if_unusable_or_obsolete
+            if before_hooks and before_hooks.roll_back_new():
+                logger.error("An on_commit hook of %s left a transaction open.", call.handler.name)
 
     def _in_autocommit(self, call: Call, function: Callable[[], None]) -> None:
-        connection: Any = connections[self.alias]
-        nested, done = connection.in_atomic_block, False
+        done = False
 
         def run() -> None:
             nonlocal done
-            function()
-            done = connection.in_atomic_block == nested
+            _leaving_nothing_open(function)
+            done = True
 
         try:
-            try:
-                self._start_clock(call)
-                call.through_middleware(run)
-            finally:
-                if left_open := not (nested or connection.autocommit or not connection.connection):
-                    close(connection)
-            if left_open:
-                raise NotCommitted("The handler switched autocommit off, and left it off.")
-        except USER_ERRORS as error:
-            if not done or left_open:
+            self._start_clock(call)
+            call.through_middleware(run)
+        except BaseException as error:
+            reraise_interruption(error)
+            if not done:
                 raise self.classify(call.run, error) from error
             _log_late_error(call, error)
 

@@ -20,6 +20,7 @@ KEY_FIELDS = ("partitionkey", "subject", "businessid", "id")
 """The first that an entry has is its key."""
 _KNOWN = {*FIELDS, *KEY_FIELDS, *CONTEXT_ATTRIBUTES, "data_base64"}
 _LEAP_SECOND = re.compile(r"(?<=\d\d:\d\d):60(\.\d+)?")
+_ENTRY_ID = re.compile(r"[0-9]{1,20}-[0-9]{1,20}")
 _VERSION = re.compile(r"[1-9][0-9]{0,5}")
 
 
@@ -113,6 +114,7 @@ def _context(named: Mapping[str, str]) -> Context:
         traceparent=text("traceparent"),
         tracestate=text("tracestate", 512),
         for_group=text("forgroup"),
+        first_entry=first if _ENTRY_ID.fullmatch(first := text("firstentry")) else "",
     )
     return NO_CONTEXT if context == NO_CONTEXT else context
 

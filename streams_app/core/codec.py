@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from streams_app.core import cloudevents, headers
+from streams_app.core import cloudevents, deadline, headers
+from streams_app.core.callbacks import reraise_interruption
 from streams_app.core.cloudevents import required
 from streams_app.core.declarations import StreamOptions
 from streams_app.core.entries import Entry, Fields, id_instant
@@ -14,6 +15,7 @@ from streams_app.core.ids import MAX_ID, clean_id
 from streams_app.core.jsontext import encode_json
 from streams_app.core.masking import Secrets, secrets_in
 from streams_app.core.message import FIELDS, MAX_DATA, OPTIONAL_FIELDS, Context, Message
+from streams_app.core.text import error_text
 from streams_app.errors import InvalidEvent
 
 MAX_ENTRY = MAX_DATA + 32 * 1024  # Room for the attributes around the largest data.
@@ -42,25 +44,35 @@ def by_name(fields: Fields) -> dict[bytes, bytes]:
     return dict(zip(fields[::2], fields[1::2], strict=True))
 
 
-def scoped_key(key: str, tenant: str) -> bytes:
+def scoped_key(stream: StreamOptions, key: str, tenant: str) -> bytes:
     """What events must share to keep their order."""
-    return (f"{key}\0{tenant}" if tenant else key).encode()
+    return (f"{key}\0{tenant}" if tenant and stream.keys_per_tenant else key).encode()
 
 
 def order_key(stream: StreamOptions, entry: Entry) -> bytes:
-    """The scoped key of any entry, as far as it can be read. Empty if it has none."""
-    named = by_name(entry.fields)
-    if b"specversion" not in named:
+    """The scoped key of any entry. Empty if it has none."""
+    return scoped_key(stream, *key_and_tenant(stream, entry))
+
+
+def key_and_tenant(stream: StreamOptions, entry: Entry) -> tuple[str, str]:
+    if b"specversion" not in entry.fields[::2]:
         with suppress(InvalidEvent):
             message = decode(stream, entry)
-            return scoped_key(message.key, message.tenant)
+            return message.key, message.tenant
+    return named_key_and_tenant(stream, entry)
+
+
+def named_key_and_tenant(stream: StreamOptions, entry: Entry) -> tuple[str, str]:
+    """As far as its fields give them, even if the rest cannot be read."""
+    named, key, tenant = by_name(entry.fields), "", ""
     text = {n.decode(errors="replace"): v.decode(errors="replace") for n, v in named.items()}
     with suppress(InvalidEvent):
         if "specversion" in text:
-            return scoped_key(cloudevents.key_of(text), cloudevents.tenant_of(text))
-        if name := next(filter(text.get, stream.key_fields), None):
-            return required(text, name).encode()
-    return b""
+            key = cloudevents.key_of(text)
+            tenant = cloudevents.tenant_of(text)
+        elif name := next(filter(text.get, stream.key_fields), None):
+            key = required(text, name)
+    return key, tenant
 
 
 def decode(stream: StreamOptions, entry: Entry) -> Message:
@@ -112,12 +124,15 @@ def _as_text(named: Mapping[bytes, bytes]) -> dict[str, str]:
 def _from_other_format(stream: StreamOptions, named: dict[bytes, bytes], entry: Entry) -> Message:
     event_id = entry.id if entry.partition < 0 else f"{entry.id}@{entry.partition}"
     blank = Message(event_id, "", event_id, event_id, id_instant(entry.id), "{}")
-    if stream.decoder is not None:
+    if (decoder := stream.decoder) is not None:
         try:
-            decoded = stream.decoder(dict(named))
-        except Exception as error:
-            raise InvalidEvent(f"The decoder raised {type(error).__name__}: {error}") from error
-        return _from_decoded(blank, decoded)
+            subject = (stream.name, *entry.fields)
+            return deadline.limited(subject, lambda: _from_decoded(blank, decoder(dict(named))))
+        except InvalidEvent:
+            raise
+        except BaseException as error:
+            reraise_interruption(error)
+            raise InvalidEvent(f"The decoder raised {error_text(error)}") from error
     if stream.reads_flat_entries:
         return _from_flat(stream, blank, _as_text(named))
     raise InvalidEvent(
@@ -182,6 +197,15 @@ def raw_fields(fields: Fields) -> dict[str, str]:
 
 def secrets_of(stream: StreamOptions, entry: Entry) -> Secrets:
     try:
-        return decode(stream, entry).secrets()
+        message = decode(stream, entry)
     except InvalidEvent:
-        return secrets_in(raw_fields(entry.fields))
+        message = None
+    return secrets_with(message, entry.fields)
+
+
+def secrets_with(message: Message | None, fields: Fields) -> Secrets:
+    """Of an entry that was decoded already, or could not be."""
+    with suppress(InvalidEvent):
+        if message is not None:
+            return message.secrets()
+    return secrets_in(raw_fields(fields))

@@ -56,6 +56,11 @@ def set_causes(events: Sequence[Event]) -> None:
     _scope.set(_Scope(events))
 
 
+def caused_by(message: Message) -> Context:
+    """Without parsing the message's data, which may be what has failed."""
+    return inherited([message._replace(previous="").to_event("", data=None)])
+
+
 def inherited(causes: Sequence[Event]) -> Context:
     """A batch passes on what all its events share."""
     if not causes:

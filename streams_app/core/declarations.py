@@ -88,6 +88,7 @@ class StreamOptions:
     key_field: str | None = None
     max_age: float | None = None
     decoder: Callable[[dict[bytes, bytes]], Mapping[str, Any]] | None = None
+    keys_per_tenant: bool = False
     event_types: dict[str, EventType] = field(default_factory=dict, compare=False)
     schedules: list[Schedule] = field(default_factory=list, compare=False)
 
@@ -95,6 +96,14 @@ class StreamOptions:
     def key_fields(self) -> list[str]:
         """Of a flat entry. The first that it has is its key."""
         return [name for name in (self.key_field, self.business_id_field) if name]
+
+    def key_scope(self, tenant: str) -> str:
+        """What events must share, besides their key, to keep their order."""
+        return tenant if self.keys_per_tenant else ""
+
+    @property
+    def is_read_by_user_code(self) -> bool:
+        return bool(self.decoder) or any(t.runs_user_code for t in self.event_types.values())
 
     def event_type_of(self, cls: type) -> EventType | None:
         return next((known for known in self.event_types.values() if known.cls is cls), None)
@@ -143,7 +152,6 @@ class GroupOptions:
     using: str = "default"
     breaker: bool = True
     renamed_from: str | None = None
-    flush_each: bool = False
 
 
 @dataclass(kw_only=True, eq=False)
@@ -171,6 +179,13 @@ class Group:
     @property
     def stored_as(self) -> tuple[str, str]:
         return self.stream.name, self.stored_name
+
+    @property
+    def queued_by(self) -> str:
+        """What the events of one key queue share."""
+        if not self.options.ordered:
+            return "event"
+        return "tenant" if self.stream.keys_per_tenant else "key"
 
     def once_per_scope(self, handler: Handler) -> str:
         return self.once_per_scopes.get(handler, handler.types[0])

@@ -1,20 +1,24 @@
 """Events that are declared as classes, and their upgrades from earlier versions."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
+from streams_app.core import deadline, round_trip
+from streams_app.core.callbacks import reraise_interruption
 from streams_app.core.jsontext import encode_json
-from streams_app.core.text import printable, shorten
+from streams_app.core.text import error_text, printable, shorten
 from streams_app.errors import InvalidEvent
 
 Selector = str | Callable[[Any], Any] | None
 """A field's name, or a function of the instance."""
 _MOST_NAMED = 5
+_USER_CODE = re.compile(r"'function-|'post_init': (?!False)|'custom_init': True")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -54,6 +58,14 @@ class EventType:
             )
         return None
 
+    @cached_property
+    def has_validators(self) -> bool:
+        return bool(_USER_CODE.search(repr(self._adapter.core_schema)))
+
+    @property
+    def runs_user_code(self) -> bool:
+        return bool(self.upgrades) or self.has_validators
+
     def missing_upgrades(self) -> list[int]:
         return [version for version in range(1, self.version) if version not in self.upgrades]
 
@@ -63,9 +75,19 @@ class EventType:
             return self._adapter.validate_json(encode_json(data))
         except (InvalidEvent, ImproperlyConfigured):
             raise
-        except Exception as error:
+        except BaseException as error:
+            reraise_interruption(error)
             # Pydantic's own message would repeat the values, secrets among them.
             raise InvalidEvent(f"{self._subject} is not valid: {_describe(error)}.") from None
+
+    def receive(self, data: Any) -> Any:
+        """Like `load`, for an entry's data, on which a validator must not hang."""
+        if not self.has_validators:
+            return self.load(data)
+        try:
+            return deadline.limited((self.cls, encode_json(data)), lambda: self.load(data))
+        except TimeoutError as error:
+            raise InvalidEvent(f"{self._subject} was not validated in time. {error}") from None
 
     def dump(self, instance: Any) -> Any:
         try:
@@ -74,9 +96,22 @@ class EventType:
         except (TypeError, ValueError) as error:
             raise InvalidEvent(f"{self._subject} cannot be encoded: {error}.") from None
 
-    def checked(self, data: Any) -> Any:
-        """The instance that a consumer will get. A dataclass does not check its own fields."""
-        return self.load(self.dump(data) if isinstance(data, self.cls) else data)
+    def checked(self, data: Any) -> tuple[Any, Any]:
+        """The instance that a consumer will get, and the JSON data that it gets that from.
+
+        A dataclass does not check its own fields, and Pydantic does not always read what it wrote.
+        """
+        if not isinstance(data, self.cls):
+            data = self.load(data)
+        received = self.load(written := self.dump(data))
+        self._require_same(data, received)
+        if (coerced := self.dump(received)) != written:
+            self._require_same(received, self.load(coerced))
+        return received, coerced
+
+    def _require_same(self, given: Any, received: Any) -> None:
+        if difference := round_trip.difference(given, received):
+            raise InvalidEvent(f"{self._subject} would change on its way: {difference}")
 
     def upgraded(self, data: Any, version: int) -> Any:
         for step in range(version, self.version):
@@ -84,10 +119,12 @@ class EventType:
             if step not in self.upgrades:
                 raise InvalidEvent(f"{what} is missing.")
             try:
-                result = self.upgrades[step](data)
+                upgrade = self.upgrades[step]
+                result = deadline.limited((upgrade, repr(data)), partial(upgrade, data))
                 data = json.loads(encode_json(result))
-            except Exception as error:
-                raise InvalidEvent(f"{what} raised {type(error).__name__}: {error}") from error
+            except BaseException as error:
+                reraise_interruption(error)
+                raise InvalidEvent(f"{what} raised {error_text(error)}") from error
             if result is None:
                 raise InvalidEvent(f"{what} returned None. It must return the new data.")
         return data
@@ -106,8 +143,10 @@ class EventType:
 
 
 def _describe(error: Any) -> str:
-    if not hasattr(error, "errors"):  # From a validator or `__post_init__`.
-        return f"{type(error).__name__}: {error}"
+    from pydantic import ValidationError
+
+    if not isinstance(error, ValidationError):  # From a validator or `__post_init__`.
+        return error_text(error)
     problems = [
         f"{'.'.join(map(str, found['loc'])) or 'data'}: {found['msg']}"
         for found in error.errors(include_input=False)[:_MOST_NAMED]

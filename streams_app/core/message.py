@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from streams_app.core import clock, headers
-from streams_app.core.entries import Fields
+from streams_app.core.entries import Fields, to_entry_id
 from streams_app.core.jsontext import encode_json, parse_json
 from streams_app.core.masking import Secrets, secrets_in
 from streams_app.event import Event
@@ -27,6 +27,7 @@ _TEXT_ATTRIBUTES = {
     "causation_hash": "causationhash",
     "tracestate": "tracestate",
     "for_group": "forgroup",
+    "first_entry": "firstentry",
 }
 CONTEXT_ATTRIBUTES = {*_TEXT_ATTRIBUTES.values(), "typeversion", "headers", headers.TENANT}
 
@@ -43,6 +44,8 @@ class Context(NamedTuple):
     traceparent: str = ""
     tracestate: str = ""
     for_group: str = ""
+    first_entry: str = ""
+    """On a resent entry, the ID that the event had when it was first sent."""
 
     def attributes(self) -> dict[str, str]:
         """As CloudEvents extensions, whose names are too restricted to be those of headers."""
@@ -154,6 +157,11 @@ class Stored(NamedTuple):
         if self.attributes or self.traceparent:
             context = Context.of(json.loads(self.attributes or "{}"), self.traceparent)
         return Message(*self[:7], source, context)
+
+    def resent(self, first_position: int) -> "Stored":
+        attributes = json.loads(self.attributes or "{}")
+        attributes[_TEXT_ATTRIBUTES["first_entry"]] = to_entry_id(first_position)
+        return self._replace(attributes=encode_json(attributes))
 
     def own_values(self, origin: str) -> tuple[str, ...]:
         """One for each of the `FIELDS` that `shared_values` lacks, and then the attributes."""

@@ -24,7 +24,7 @@ class Owner(NamedTuple):
         return (self.token, self.name) == (other.token, other.name) and related
 
 
-class Note(NamedTuple):
+class RedisCheckpoint(NamedTuple):
     owner: Owner
     term: int
     """The number at the last rewind or change of server. An XACK from another term is refused."""
@@ -32,7 +32,7 @@ class Note(NamedTuple):
     """The checkpoint that the group's acknowledgements rely on."""
 
     @classmethod
-    def parse(cls, name: bytes | None) -> "Note | None":
+    def parse(cls, name: bytes | None) -> "RedisCheckpoint | None":
         if not name:
             return None
         _, owner, term, number = name.decode().strip("()").split()

@@ -23,3 +23,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def first_line(text: str) -> str:
     return text.partition("\n")[0]
+
+
+def error_text(error: BaseException) -> str:
+    """Its class and message, even if its `__str__` is broken."""
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except BaseException:
+        return type(error).__name__

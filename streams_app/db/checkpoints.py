@@ -8,7 +8,6 @@ from django.db.models import QuerySet
 
 from streams_app.core.declarations import Group
 from streams_app.db.catalog import group_identity
-from streams_app.db.dialect import DedupRow
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import execute_hot, fetch_hot, numbers
 from streams_app.models import Checkpoint
@@ -16,7 +15,7 @@ from streams_app.models import Checkpoint
 CHECKPOINT = Checkpoint._meta.db_table
 
 
-class Seen(NamedTuple):
+class CheckpointRow(NamedTuple):
     """A checkpoint, with the server that it was read from."""
 
     id: int
@@ -37,28 +36,26 @@ def _columns(alias: str) -> str:
     return f"{dialect.columns('id partition term number through')}, {dialect.server}"
 
 
-def _select(alias: str, where: str) -> dict[int, Seen]:
+def _select(alias: str, where: str) -> dict[int, CheckpointRow]:
     connection, sql = (
         connections[alias],
         f"SELECT {_columns(alias)} FROM {CHECKPOINT} WHERE {where}",
     )
     rows = dialect_of(connection).fetch_often(connection, sql)
-    return {row[1]: Seen._make(row) for row in rows}
+    return {row[1]: CheckpointRow._make(row) for row in rows}
 
 
-def read(group: Group, partitions: Iterable[int]) -> dict[int, Seen]:
+def read(group: Group, partitions: Iterable[int]) -> dict[int, CheckpointRow]:
     alias, identity = group.options.using, group_identity(*group.stored_as)
     column = dialect_of(connections[alias]).columns("partition")
     return _select(alias, f"group_identity = {identity:d} AND {column} IN ({numbers(partitions)})")
 
 
-def commit(
-    alias: str, rows: Sequence[Seen], unflushed: Sequence[DedupRow] = ()
-) -> dict[int, Seen] | None:
+def commit(alias: str, rows: Sequence[CheckpointRow]) -> dict[int, CheckpointRow] | None:
     """Raise each number, and save each `through`. Return the rows as they then are.
 
     None means that the database may have gone back since they were seen. It is then left alone,
-    since a higher number would hide that. This commit also takes the `unflushed` to the disk.
+    since a higher number would hide that.
     """
     connection = connections[alias]
     dialect, ids = dialect_of(connection), f"id IN ({numbers(row.id for row in rows)})"
@@ -72,9 +69,9 @@ def commit(
         f"WHERE {ids} AND term = {term} AND number >= {number} "
         f"AND {dialect.server} = {rows[0].server:d}"
     )
-    if unflushed:
-        sql += f" AND {dialect.all_applied(unflushed)}"
     if dialect.can_return_from_update:
         found = fetch_hot(connection, f"{sql} RETURNING {_columns(alias)}")
-        return {row[1]: Seen._make(row) for row in found} if len(found) == len(rows) else None
+        return (
+            {row[1]: CheckpointRow._make(row) for row in found} if len(found) == len(rows) else None
+        )
     return _select(alias, ids) if execute_hot(connection, sql) == len(rows) else None

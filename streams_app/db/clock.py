@@ -6,10 +6,14 @@ from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 from django.db.models import Expression
 
+from streams_app.core import clock
 from streams_app.core.clock import SECOND
+from streams_app.db.dialect import session_values
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import fetch
 from streams_app.models.fields import InstantField
+
+_ASK_AGAIN_AFTER = 10 * SECOND
 
 
 class DatabaseNow(Expression):
@@ -26,3 +30,13 @@ class DatabaseNow(Expression):
 def database_now(alias: str) -> int:
     connection = connections[alias]
     return int(fetch(connection, f"SELECT {dialect_of(connection).now}")[0][0])
+
+
+def session_now(alias: str) -> int:
+    """The database's time to within a round trip, mostly without one. It is never ahead."""
+    connection, now = connections[alias], clock.now()
+    asked_at, offset = session_values(connection).get(session_now, (0, 0))
+    if not 0 <= now - asked_at < _ASK_AGAIN_AFTER:
+        answer, now = database_now(alias), clock.now()
+        asked_at, offset = session_values(connection)[session_now] = (now, answer - now)
+    return now + offset

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from streams_app.core.chunks import MIB
-from streams_app.db.statements import ROWS_PER_STATEMENT, fetch_hot, insert_rows, numbers
+from streams_app.db.statements import ROWS_PER_STATEMENT, fetch_hot, insert_rows, marks, numbers
 from streams_app.models import ProcessedEvent
 
 T = TypeVar("T")
@@ -49,14 +49,12 @@ class Ahead(NamedTuple):
     timeout: float
 
 
-class Lazy(Enum):
-    """What came of asking for a commit that does not wait for the disk."""
+class Chain(Enum):
+    """What came of a commit that was to begin the next event's transaction."""
 
-    NO = "it will commit as usual"
-    ASKED = "it is yet to commit"
-    COMMITTED = "it has committed"
-    CHAINED = "it has committed, and the next transaction has its dedup row"
-    NOT_CHAINED = "it has committed, and the next transaction must be rolled back"
+    UNSUPPORTED = "nothing was sent"
+    BEGUN = "it has committed, and the next transaction has its dedup row"
+    NOT_BEGUN = "it has committed, and the next transaction must be rolled back"
 
 
 def idle_limit(timeout: float, users_limit: float) -> float:
@@ -65,17 +63,20 @@ def idle_limit(timeout: float, users_limit: float) -> float:
     return min(timeout + 2, users_limit or math.inf)
 
 
-def has_session_value(connection: Any) -> bool:
-    session = getattr(connection, "streams_session", [None])[0]
-    return session is not None and session is connection.connection
+def session_values(connection: Any) -> dict[Any, Any]:
+    """Empty again once the connection has been reopened."""
+    session, values = vars(connection).get("streams_session", (None, None))
+    if session is None or session is not connection.connection:
+        connection.streams_session = (connection.connection, values := {})
+    return values
 
 
 def once_per_session(connection: Any, read: Callable[[Any], T]) -> T:
-    """Remember what `read` says of the session's settings, before we have changed any."""
-    if not has_session_value(connection):
+    """Remember what `read` says of the session, before we or user code have changed it."""
+    if (value := session_values(connection).get(read)) is None:
         value = read(connection)
-        connection.streams_session = (connection.connection, value)
-    return connection.streams_session[1]
+        session_values(connection)[read] = value
+    return value
 
 
 class Dialect(ABC):
@@ -145,15 +146,35 @@ class Dialect(ABC):
         """Whether the server has given up the transaction, unknown to Django."""
         return False
 
+    def is_in_transaction(self, connection: Any) -> bool | None:
+        """Whatever Django thinks. None if the driver cannot tell."""
+        return None
+
+    @abstractmethod
+    def read_settings(self, connection: Any) -> tuple[str, ...]:
+        """Those of the session's that can keep our own statements from working."""
+
+    @abstractmethod
+    def write_settings(self, connection: Any, values: tuple[str, ...]) -> None: ...
+
+    def advance_sequences(self, connection: Any, tables: Sequence[str]) -> list[str]:
+        """Move each past its table's highest ID. Return the tables that needed it."""
+        return []
+
     def fetch_often(self, connection: Any, sql: str, params: Sequence[Any] = ()) -> list[Any]:
         """For a worker's query that comes many times a second, with the same parameters."""
         return fetch_hot(connection, sql, params)
 
-    def insert_many(
+    def insert_stamped(
         self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]
     ) -> None:
-        """One statement, which gives them their IDs in this order."""
-        insert_rows(connection, self.insert_template(table, columns), rows)
+        """One statement, which gives them IDs in this order. The last column gets the time."""
+        template = self.insert_template(table, columns)
+        insert_rows(connection, template, rows, self.stamped_row(len(rows[0])))
+
+    @cache  # noqa: B019
+    def stamped_row(self, width: int) -> str:
+        return f"({marks(width)}, {self.now})"
 
     @cache  # noqa: B019
     def insert_template(self, table: str, columns: str) -> str:
@@ -169,12 +190,8 @@ class Dialect(ABC):
             inserted += insert_rows(connection, template, [row + shared for row in chunk])
         return inserted == len(rows)
 
-    def commit_lazily(self, connection: Any, ahead: Ahead | None) -> Lazy:
-        return Lazy.NO
-
-    def all_applied(self, rows: Sequence[DedupRow]) -> str:
-        """A condition: these dedup rows, which may have committed lazily, have survived."""
-        return "1 = 1"
+    def commit_and_chain(self, connection: Any, ahead: Ahead) -> Chain:
+        return Chain.UNSUPPORTED
 
     def _dedup_template(self, connection: Any) -> str:
         columns = self.columns(DEDUP_COLUMNS)

@@ -1,11 +1,13 @@
 """Which database this is."""
 
 import secrets
+from typing import Any
 
 from django.db import connections
 
 from streams_app.core.hashing import hash128
 from streams_app.core.notes import Owner
+from streams_app.db.dialect import once_per_session
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import fetch_hot
 from streams_app.db.transactions import guarded_transaction
@@ -28,6 +30,15 @@ def token_of(alias: str) -> str:
 def server_of(alias: str) -> str:
     connection = connections[alias]
     return short_hash(fetch_hot(connection, f"SELECT {dialect_of(connection).server}")[0][0])
+
+
+def _read_server(connection: Any) -> str:
+    return server_of(connection.alias)
+
+
+def server_of_session(connection: Any) -> str:
+    """Like `server_of`, but asked only once on each connection."""
+    return once_per_session(connection, _read_server)
 
 
 def owner_of(alias: str) -> Owner:

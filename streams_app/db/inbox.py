@@ -9,11 +9,12 @@ from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 from streams_app.db.dialect import PROCESSED, Dialect
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import fetch_hot, insert_rows, marks, numbers
-from streams_app.models import FailedEvent
-from streams_app.models.inbox import retries_alone
+from streams_app.models import StoredEvent
+from streams_app.models.inbox import PHASE_SQL, Phase
 
-FAILED = FailedEvent._meta.db_table
+STORED = StoredEvent._meta.db_table
 _SUSPECT = "(crashes > 0 OR run <> '')"
+_IN_QUEUE_ORDER = "ORDER BY line, place, id"
 _QUEUES_PER_STATEMENT = 400
 _SHORT_QUEUE = 8
 
@@ -25,31 +26,44 @@ class Due(NamedTuple):
     suspect: bool
 
 
+class Processed(NamedTuple):
+    """When a dedup row was written. Those of one batch have the same time, and IDs in any order."""
+
+    id: int
+    processed_at: int
+    attempt: int
+
+
 class Queued(NamedTuple):
     """What decides whether a row may be claimed."""
 
     queue: int
     id: int
-    state: str
+    phase: str
     wait: int | None
     suspect: bool
-    attempts: int
-    owner: str
+    retries_alone: bool
+    copy_of: str
     partition: int
     entry_id: str
     type: str
-    cause: str
-    checks_order: bool
+    unless_overtaken: bool | None
+    requeued: str | None
+    tenant: str
     size: int
 
     @property
-    def retries_alone(self) -> bool:
-        return retries_alone(self.attempts, self.cause)
+    def checks_order(self) -> bool:
+        return bool(self.unless_overtaken or self.requeued)
+
+    @property
+    def leads_alone(self) -> bool:
+        return bool(self.retries_alone or self.suspect or self.checks_order)
 
     @property
     def only_waits_its_turn(self) -> bool:
-        special = self.retries_alone or self.suspect or self.checks_order
-        return self.state == "waiting" and not special and (self.wait is None or self.wait <= 0)
+        is_due = self.wait is not None and self.wait <= 0
+        return not self.leads_alone and (is_due or self.phase == Phase.QUEUED)
 
 
 def select_processed(alias: str, business_hashes: Iterable[int]) -> list[Any]:
@@ -60,32 +74,38 @@ def select_processed(alias: str, business_hashes: Iterable[int]) -> list[Any]:
     return fetch_hot(connection, dialect.look_up(select, "business_hash", business_hashes))
 
 
-def select_applied_events(alias: str, group: str, business_hashes: set[int]) -> dict[str, int]:
-    """The attempt on which the group applied each event with one of these business IDs."""
+def select_applied_events(
+    alias: str, stream: str, group: str, business_hashes: set[int]
+) -> dict[str, Processed]:
+    """By event ID, the group's dedup rows with one of these business IDs."""
+    if not business_hashes:
+        return {}
     dialect = dialect_of(connection := connections[alias])
-    select = f"SELECT event_id, attempt FROM {PROCESSED} WHERE {dialect.columns('group')} = %s AND"
-    sql = dialect.look_up(select, "business_hash", business_hashes)
-    return dict(fetch_hot(connection, sql, (group,))) if business_hashes else {}
+    select = f"SELECT event_id, {', '.join(Processed._fields)}, stream, {dialect.columns('group')} "
+    sql = dialect.look_up(f"{select} FROM {PROCESSED} WHERE", "business_hash", business_hashes)
+    found = fetch_hot(connection, sql)
+    return {row[0]: Processed._make(row[1:-2]) for row in found if row[-2:] == (stream, group)}
 
 
 def has_stored_events(alias: str, stream: str, group: str) -> bool:
     dialect = dialect_of(connection := connections[alias])
     column = dialect.columns("group")
-    sql = f"SELECT 1 FROM {FAILED} WHERE stream = %s AND {column} = %s ORDER BY due_at, id LIMIT 1"
+    sql = f"SELECT 1 FROM {STORED} WHERE stream = %s AND {column} = %s ORDER BY due_at, id LIMIT 1"
     return bool(dialect.fetch_often(connection, sql, (stream, group)))
 
 
 def select_stored(alias: str, identities: Sequence[str]) -> set[str]:
-    sql = f"SELECT identity FROM {FAILED} WHERE identity IN ({marks(len(identities))})"
+    sql = f"SELECT identity FROM {STORED} WHERE identity IN ({marks(len(identities))})"
     return {identity for (identity,) in fetch_hot(connections[alias], sql, identities)}
 
 
 def insert_stored(alias: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Each row has the same columns. Its `due_at` comes last, as a flag for now or NULL."""
+    """Each row has the same fields. Its `due_at` comes last, as a flag for now or NULL."""
     connection = connections[alias]
-    dialect, names = dialect_of(connection), list(rows[0])
+    dialect = dialect_of(connection)
+    names = [str(StoredEvent._meta.get_field(name).column) for name in rows[0]]  # type: ignore[union-attr]
     one_row = f"({marks(len(names) - 1)}, CASE WHEN %s THEN {dialect.now} END)"
-    template = f"INSERT INTO {FAILED} ({dialect.columns(' '.join(names))}) VALUES {{}}"
+    template = f"INSERT INTO {STORED} ({dialect.columns(' '.join(names))}) VALUES {{}}"
     insert_rows(connection, template, [tuple(row.values()) for row in rows], one_row)
 
 
@@ -97,39 +117,57 @@ def select_due(
     suspect: bool | None,
     snoozed_before: int | None,
 ) -> list[Due]:
-    """The group's rows that come due first: all, or only those that are or are not suspects."""
+    """The group's rows that come due first: all, or only those that are or are not suspects.
+
+    A row whose claim has expired is a suspect, and is due.
+    """
     connection = connections[alias]
     dialect = dialect_of(connection)
     only = {None: "", True: f"AND {_SUSPECT}", False: f"AND NOT {_SUSPECT}"}[suspect]
     if snoozed_before is not None:
         only += f" AND (COALESCE(waits_for, '') <> 'snooze' OR updated_at < {snoozed_before:d})"
-    sql = (
-        f"SELECT id, due_at - {dialect.now}, {_SUSPECT} FROM {FAILED} "
-        f"WHERE stream = %s AND {dialect.columns('group')} = %s AND due_at >= 0 {only} "
+    column = dialect.columns("group")
+    scheduled = (
+        f"SELECT id, due_at - {dialect.now} AS wait, {_SUSPECT} AS suspect FROM {STORED} "
+        f"WHERE stream = %s AND {column} = %s AND due_at >= 0 {only} "
         f"ORDER BY due_at, id LIMIT {limit:d}"
     )
-    return list(map(Due._make, fetch_hot(connection, sql, (stream, group))))
+    if suspect is False:
+        return list(map(Due._make, fetch_hot(connection, scheduled, (stream, group))))
+    # The CASE keeps this on the index of claims.
+    expired = (
+        f"SELECT id, claim_expires_at - {dialect.now} AS wait, 1 = 1 AS suspect FROM {STORED} "
+        f"WHERE claim_expires_at <= {dialect.now} "
+        f"AND CASE WHEN stream = %s AND {column} = %s THEN 1 END = 1 "
+        f"ORDER BY claim_expires_at LIMIT {limit:d}"
+    )
+    sql = f"SELECT * FROM ({scheduled}) AS scheduled UNION ALL SELECT * FROM ({expired}) AS expired"
+    found = map(Due._make, fetch_hot(connection, sql, (stream, group) * 2))
+    return sorted(found, key=lambda row: (row.wait, row.id))
 
 
 def _from_queue(connection: Connection, queue: object, limit: int) -> str:
     """This can run on into other queues."""
     seek = dialect_of(connection).seek
-    return f"FROM {FAILED} WHERE line {seek} {queue} ORDER BY line, id LIMIT {limit:d}"
+    return f"FROM {STORED} WHERE line {seek} {queue} {_IN_QUEUE_ORDER} LIMIT {limit:d}"
 
 
 def _queued_columns(dialect: Dialect) -> str:
     size = f"{dialect.byte_length}(fields) + {dialect.byte_length}(edited_fields)"
+    retries_alone = "(attempts > 0 AND NOT COALESCE(asked_to_retry, FALSE))"
     return (
-        f"line, id, state, due_at - {dialect.now}, {_SUSPECT}, attempts, owner, "
-        f"{dialect.columns('partition entry_id type cause unless_overtaken')}, {size}"
+        f"line, id, {PHASE_SQL}, due_at - {dialect.now}, {_SUSPECT}, {retries_alone}, owner, "
+        f"{dialect.columns('partition entry_id type unless_overtaken requeued')}, "
+        f"COALESCE(tenant, ''), {size}"
     )
 
 
-def select_next(alias: str, queue: int, after: int) -> Queued | None:
+def select_next(alias: str, row: StoredEvent) -> Queued | None:
     connection = connections[alias]
-    sql = f"SELECT {_queued_columns(dialect_of(connection))} FROM {FAILED} "
-    sql += f"WHERE line = {queue:d} AND id > {after:d} ORDER BY line, id LIMIT 1"
-    return next(map(Queued._make, fetch_hot(connection, sql)), None)
+    sql = f"SELECT {_queued_columns(dialect_of(connection))} FROM {STORED} "
+    sql += f"WHERE line = {row.queue:d} AND (place, id) > ({row.place:d}, {row.id:d}) "
+    found = fetch_hot(connection, f"{sql} {_IN_QUEUE_ORDER} LIMIT 1")
+    return next(map(Queued._make, found), None)
 
 
 def select_queue(alias: str, queue: int, limit: int) -> list[Queued]:
@@ -147,10 +185,7 @@ def select_queue(alias: str, queue: int, limit: int) -> list[Queued]:
 def select_occupied(alias: str, queues: Sequence[int]) -> dict[int, int]:
     """For each queue with rows, the ID of its first if that needs to be made due, or else 0."""
     connection, found = connections[alias], dict[int, int]()
-    first = (
-        "CASE WHEN line <> listed.n THEN NULL "
-        "WHEN state = 'waiting' AND due_at IS NULL THEN id ELSE 0 END"
-    )
+    first = f"CASE WHEN line <> listed.n THEN NULL WHEN {PHASE_SQL} = 'queued' THEN id ELSE 0 END"
     for start in range(0, len(queues), _QUEUES_PER_STATEMENT):
         listed = dialect_of(connection).table_of(queues[start : start + _QUEUES_PER_STATEMENT])
         front = _from_queue(connection, "listed.n", 1)
@@ -163,8 +198,8 @@ def select_stranded(alias: str, ids: Sequence[int]) -> list[int]:
     """Those of these rows that are first in their queues, and still need to be made due."""
     connection = connections[alias]
     front = _from_queue(connection, "behind.line", 1)
-    sql = f"SELECT id FROM {FAILED} AS behind WHERE id IN ({numbers(ids)}) "
-    sql += f"AND id = (SELECT id {front})"
+    sql = f"SELECT id FROM {STORED} AS behind WHERE id IN ({numbers(ids)}) "
+    sql += f"AND {PHASE_SQL} = 'queued' AND id = (SELECT id {front})"
     return [row_id for (row_id,) in fetch_hot(connection, sql)]
 
 
@@ -173,7 +208,7 @@ def select_not_due(alias: str, stream: str, group: str, after: int, limit: int) 
     connection = connections[alias]
     column = dialect_of(connection).columns("group")
     sql = (
-        f"SELECT id FROM {FAILED} WHERE stream = %s AND {column} = %s "
+        f"SELECT id FROM {STORED} WHERE stream = %s AND {column} = %s "
         f"AND due_at IS NULL AND id > {after:d} ORDER BY due_at, id LIMIT {limit:d}"
     )
     return [row_id for (row_id,) in fetch_hot(connection, sql, (stream, group))]

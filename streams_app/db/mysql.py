@@ -15,9 +15,9 @@ from streams_app.db.dialect import (
     DedupRow,
     Dialect,
     Shared,
-    has_session_value,
     idle_limit,
     once_per_session,
+    session_values,
 )
 from streams_app.db.statements import execute, fetch
 
@@ -100,6 +100,12 @@ class MySQL(Dialect):
         with closing(connection.get_new_connection(connection.get_connection_params())) as other:
             other.query(f"KILL {connection.connection.thread_id():d}")
 
+    def read_settings(self, connection: Any) -> tuple[str, ...]:
+        return tuple(fetch(connection, "SELECT DATABASE()")[0])
+
+    def write_settings(self, connection: Any, values: tuple[str, ...]) -> None:
+        execute(connection, f"USE {connection.ops.quote_name(values[0])}".replace("%", "%%"))
+
     def set_limits(self, connection: Any, timeout: float) -> None:
         _limit(connection, timeout, LOCK_WAIT * 3)
 
@@ -108,8 +114,7 @@ class MySQL(Dialect):
         limits.set(connection, limits.current[0], limits.users[1])
 
     def restore_session(self, connection: Any) -> None:
-        if has_session_value(connection):
-            limits = once_per_session(connection, _Limits)
+        if limits := session_values(connection).get(_Limits):
             limits.set(connection, *limits.users)
 
     def limit_lock_wait(self, connection: Any) -> str:

@@ -15,15 +15,15 @@ from streams_app.db.dialect import Dialect
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import execute_hot, fetch, fetch_hot, insert_rows, numbers
 from streams_app.db.transactions import may_commit_directly, take_write_lock
-from streams_app.models import Lease, OutboxEvent
+from streams_app.models import Lease, OutboxEvent, PartitionCursor
 
 OUTBOX = OutboxEvent._meta.db_table
 LEASE = Lease._meta.db_table
 State = OutboxEvent.State
 LARGE_PAYLOAD = 4096
 _INSERTED = (
-    f"{' '.join(Stored._fields)} tenant correlation_hash stream created_at partitions "
-    "key_hash business_hash state partition position"
+    f"{' '.join(Stored._fields)} tenant correlation_hash stream partitions "
+    "key_hash business_hash state partition position created_at"
 )
 _LINE = "state stream partition position id"
 _SENT_THROUGH = f"COALESCE((SELECT sent_through FROM {LEASE} WHERE name = 'relay'), 0)"
@@ -32,12 +32,13 @@ _SENT_THROUGH = f"COALESCE((SELECT sent_through FROM {LEASE} WHERE name = 'relay
 def insert_outbox(
     connection: Connection, rows: Sequence[Sequence[Any]], *, is_last: bool = False
 ) -> None:
-    """`is_last` says that the transaction will commit with no further statement."""
+    """The rows lack `created_at`. `is_last` says that the commit comes straight after."""
     dialect = dialect_of(connection)
     if is_last and len(rows) == 1 and libpq.may_commit(connection) and may_commit_directly():
-        insert_rows(connection, f"{dialect.insert_template(OUTBOX, _INSERTED)}; COMMIT", rows)
+        template = f"{dialect.insert_template(OUTBOX, _INSERTED)}; COMMIT"
+        insert_rows(connection, template, rows, dialect.stamped_row(len(rows[0])))
     else:
-        dialect.insert_many(connection, OUTBOX, _INSERTED, rows)
+        dialect.insert_stamped(connection, OUTBOX, _INSERTED, rows)
 
 
 def _holds_lease(connection: Connection, *, lock: bool) -> str:
@@ -64,7 +65,7 @@ def _ready_query(dialect: Dialect, limit: int) -> str:
         else dialect.columns(name)
         for name in Stored._fields
     ]
-    columns = f"state, position, id, partitions, {', '.join(message)}, {size} AS size"
+    columns = f"state, position, id, partitions, {', '.join(message)}, {size} AS size, created_at"
     partition = dialect.columns("partition")
     due = {
         State.SCHEDULED: f" AND position <= {dialect.now}",
@@ -125,12 +126,24 @@ def first_unsent_after(alias: str, row_id: int) -> dict[str, int]:
     return dict(fetch_hot(connections[alias], f"{sql} AND state + 0 = {State.UNSENT:d} GROUP BY 1"))
 
 
-def select_states(alias: str, ids: Collection[int]) -> dict[str, int]:
-    """By event ID. Others may come too: a range is quicker than a list that nearly fills it."""
+def select_states(alias: str, ids: Collection[int]) -> dict[str, tuple[int, int | None]]:
+    """The state and first position of these rows, by event ID.
+
+    Others may come too: a range is quicker than a list that nearly fills it.
+    """
     low, high = min(ids), max(ids)
     listed = "" if high - low < 2 * len(ids) else f" AND id IN ({numbers(ids)})"
-    sql = f"SELECT event_id, state FROM {OUTBOX} WHERE id BETWEEN {low:d} AND {high:d}{listed}"
-    return dict(fetch_hot(connections[alias], sql))
+    sql = f"SELECT event_id, state, first_position FROM {OUTBOX} "
+    found = fetch_hot(connections[alias], f"{sql} WHERE id BETWEEN {low:d} AND {high:d}{listed}")
+    return {event_id: (state, first) for event_id, state, first in found}
+
+
+def select_layout(alias: str, stream: str) -> tuple[int, int] | None:
+    """The partition count in force, and the position after which it is."""
+    connection = connections[alias]
+    sql = f"SELECT partitions, COALESCE(starts_after, 0) FROM {PartitionCursor._meta.db_table} "
+    sql += "WHERE stream = %s AND generation > 0 ORDER BY generation DESC LIMIT 1"
+    return next(iter(dialect_of(connection).fetch_often(connection, sql, [stream])), None)
 
 
 def still_scheduled(alias: str, ids: Sequence[int]) -> set[int]:

@@ -15,9 +15,9 @@ from streams_app.db.dialect import (
     SKIP_APPLIED,
     WORKER_OWNED,
     Ahead,
+    Chain,
     DedupRow,
     Dialect,
-    Lazy,
     Shared,
     idle_limit,
     once_per_session,
@@ -28,11 +28,14 @@ _LOCK_STATES = {"55P03", "40P01", "40001"}
 _RUN_AGAIN_STATES = {"40P01", "40001"}
 _SETUP_STATES = {"42501", "42P01", "42703"}
 _IDLE, _LOCK = "idle_in_transaction_session_timeout", "lock_timeout"
-_IN_ERROR = 3
+_NO_TRANSACTION, _IN_ERROR = 0, 3
+_SETTINGS = (
+    *("session_authorization", "role", "search_path"),
+    *("default_transaction_read_only", "statement_timeout"),
+)
 _WIDTH = len(DEDUP_COLUMNS.split())
 _PREPARED = "streams_app_dedup"
 _WORTH_ARRAYS = 8
-_DO_NOT_WAIT = "SET LOCAL synchronous_commit = off"
 _LOCK_WAIT_AHEAD = 0.002
 """The last event's outcome waits for this, so a rival is left to the usual path."""
 
@@ -42,7 +45,6 @@ class _Session(NamedTuple):
     idle: float
     lock: float
     prepares: bool
-    is_pooled: bool
     server_check: str
     """Behind a pooler: a condition that fails once the session has moved to another server."""
 
@@ -68,7 +70,7 @@ def _read_session(connection: Any) -> _Session:
     # The cast is how plain SQL can raise.
     same = f"CASE {PostgreSQL.server} WHEN {server:d} THEN '1' ELSE 'the server has changed' END"
     check = f"({same})::int = 1" if is_workers and is_pooled else ""
-    return _Session(float(idle), float(lock), prepares, is_pooled, check)
+    return _Session(float(idle), float(lock), prepares, check)
 
 
 def _milliseconds(seconds: float) -> int:
@@ -77,6 +79,12 @@ def _milliseconds(seconds: float) -> int:
 
 def _set(name: str, seconds: float) -> str:
     return f"set_config('{name}', '{_milliseconds(seconds)}', true)"
+
+
+def _transaction_status(connection: Any) -> int:
+    session = connection.connection
+    status = session.pgconn if hasattr(session, "pgconn") else session.info  # Or psycopg2.
+    return int(status.transaction_status)
 
 
 def _sqlstate(error: BaseException) -> str | None:
@@ -207,9 +215,32 @@ class PostgreSQL(Dialect):
         return f"(SELECT {_set(_LOCK, LOCK_WAIT)}) <> ''"
 
     def has_aborted(self, connection: Any) -> bool:
-        session = connection.connection
-        status = session.pgconn if hasattr(session, "pgconn") else session.info  # Or psycopg2.
-        return bool(status.transaction_status == _IN_ERROR)
+        return _transaction_status(connection) == _IN_ERROR
+
+    def is_in_transaction(self, connection: Any) -> bool:
+        return _transaction_status(connection) != _NO_TRANSACTION
+
+    def read_settings(self, connection: Any) -> tuple[str, ...]:
+        each = ", ".join(f"current_setting('{name}')" for name in _SETTINGS)
+        return tuple(fetch(connection, f"SELECT {each}")[0])
+
+    def write_settings(self, connection: Any, values: tuple[str, ...]) -> None:
+        is_local = connection.in_atomic_block
+        each = ", ".join(f"set_config('{name}', %s, {is_local})" for name in _SETTINGS)
+        execute(connection, f"SELECT {each}", values)
+
+    def advance_sequences(self, connection: Any, tables: Sequence[str]) -> list[str]:
+        highest = " UNION ALL ".join(f"SELECT '{t}', (SELECT max(id) FROM {t})" for t in tables)
+        question = (
+            f"SELECT name, sequence, highest FROM ({highest}) AS listed (name, highest), "
+            "pg_get_serial_sequence(name, 'id') AS sequence "
+            "WHERE CASE WHEN has_sequence_privilege(sequence, 'SELECT, USAGE') "
+            "THEN COALESCE(pg_sequence_last_value(sequence::regclass), 0) < highest END"
+        )
+        behind = fetch(connection, question)
+        for _, sequence, last in behind:
+            execute(connection, "SELECT setval(%s::regclass, %s)", (sequence, last))
+        return [name for name, *_ in behind]
 
     def fetch_often(self, connection: Any, sql: str, params: Sequence[Any] = ()) -> list[Any]:
         connection.close_if_health_check_failed()  # A new session would have none of the plans.
@@ -217,14 +248,14 @@ class PostgreSQL(Dialect):
             return plans.fetch(connection, sql, params)
         return super().fetch_often(connection, sql, params)
 
-    def insert_many(
+    def insert_stamped(
         self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]
     ) -> None:
         if len(rows) < _WORTH_ARRAYS:
-            super().insert_many(connection, table, columns, rows)
+            super().insert_stamped(connection, table, columns, rows)
             return
         selected, params = _by_column(rows)
-        sql = f"INSERT INTO {table} ({self.columns(columns)}) SELECT {selected}"
+        sql = f"INSERT INTO {table} ({self.columns(columns)}) SELECT {selected}, {self.now}"
         execute_hot(connection, sql, params)
 
     def insert_dedup(
@@ -240,28 +271,14 @@ class PostgreSQL(Dialect):
             sql, params = _dedup_insert(session, timeout, as_script=direct), rows[0] + shared
         return (libpq.execute if direct else execute)(connection, sql, params) == 1
 
-    def commit_lazily(self, connection: Any, ahead: Ahead | None) -> Lazy:
-        session, direct = once_per_session(connection, _read_session), libpq.may_commit(connection)
-        if direct and ahead:
-            insert = _dedup_insert(
-                session, ahead.timeout, as_script=True, lock_wait=_LOCK_WAIT_AHEAD
-            )
-            script = f"{_DO_NOT_WAIT}; COMMIT AND CHAIN; {insert}"
-            added = libpq.run_script(connection, script, ahead.row + ahead.shared, must_succeed=2)
-            return Lazy.CHAINED if added == 1 else Lazy.NOT_CHAINED
-        # A pooler hides a crash between two transactions, so the next could overtake a lost one.
-        if session.is_pooled:
-            return Lazy.NO
-        execute_hot(connection, f"{_DO_NOT_WAIT}; COMMIT" if direct else _DO_NOT_WAIT)
-        return Lazy.COMMITTED if direct else Lazy.ASKED
-
-    def all_applied(self, rows: Sequence[DedupRow]) -> str:
-        # The server's start time is no proof: it stays the same when a backend crashes.
-        business = numbers(row.business_hash for row in rows)
-        scope = numbers(row.scope_hash for row in rows)
-        listed = f"unnest('{{{business}}}'::bigint[], '{{{scope}}}'::bigint[]) AS listed (b, s)"
-        each = f"SELECT FROM {PROCESSED} WHERE business_hash = b AND scope_hash = s OFFSET 0"
-        return f"(SELECT count(*) FROM {listed}, LATERAL ({each}) AS found) = {len(rows):d}"
+    def commit_and_chain(self, connection: Any, ahead: Ahead) -> Chain:
+        if not libpq.may_commit(connection):
+            return Chain.UNSUPPORTED
+        session = once_per_session(connection, _read_session)
+        insert = _dedup_insert(session, ahead.timeout, as_script=True, lock_wait=_LOCK_WAIT_AHEAD)
+        script = f"COMMIT AND CHAIN; {insert}"
+        added = libpq.run_script(connection, script, ahead.row + ahead.shared, must_succeed=1)
+        return Chain.BEGUN if added == 1 else Chain.NOT_BEGUN
 
     def table_of(self, values: Sequence[int]) -> str:
         return f"unnest('{{{numbers(values)}}}'::bigint[]) AS listed (n)"

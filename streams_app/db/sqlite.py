@@ -40,6 +40,15 @@ class SQLite(Dialect):
         connection.connection.interrupt()
         connection.connection.close()
 
+    def is_in_transaction(self, connection: Any) -> bool:
+        return bool(connection.connection.in_transaction)
+
+    def read_settings(self, connection: Any) -> tuple[str, ...]:
+        return (str(fetch(connection, "PRAGMA query_only")[0][0]),)
+
+    def write_settings(self, connection: Any, values: tuple[str, ...]) -> None:
+        execute(connection, f"PRAGMA query_only = {values[0]}")
+
     def take_write_lock(self, connection: Any) -> None:
         """SQLite waits for the lock on a transaction's first statement, but fails on an upgrade."""
         execute(connection, f"UPDATE {Lease._meta.db_table} SET id = id WHERE 0")

@@ -8,10 +8,17 @@ from streams_app.models.control import (
     StreamRecord,
     Tally,
 )
-from streams_app.models.inbox import DeadLetter, FailedEvent, ProcessedEvent
-from streams_app.models.outbox import Backfill, Lane, OutboxEvent, ScheduledEvent, ScheduleState
+from streams_app.models.inbox import DeadLetter, FailedEvent, ProcessedEvent, StoredEvent
+from streams_app.models.outbox import (
+    Backfill,
+    ErasedEntry,
+    OutboxEvent,
+    PartitionCursor,
+    ScheduledEvent,
+    ScheduleState,
+)
 from streams_app.models.pages import Overview, PendingEntry, Timeline
-from streams_app.models.progress import AuditRecord, Checkpoint
+from streams_app.models.progress import AuditRecord, Checkpoint, SkipMark
 
 __all__ = [
     "ActionSubject",
@@ -20,18 +27,21 @@ __all__ = [
     "Checkpoint",
     "DatabaseToken",
     "DeadLetter",
+    "ErasedEntry",
     "FailedEvent",
     "GroupRecord",
     "HandlerState",
-    "Lane",
     "Lease",
     "OperatorAction",
     "OutboxEvent",
     "Overview",
+    "PartitionCursor",
     "PendingEntry",
     "ProcessedEvent",
     "ScheduleState",
     "ScheduledEvent",
+    "SkipMark",
+    "StoredEvent",
     "StreamRecord",
     "Tally",
     "Timeline",

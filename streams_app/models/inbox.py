@@ -1,7 +1,10 @@
 import json
+from enum import StrEnum
 from typing import Any, ClassVar
 
 from django.db import models
+from django.db.models import Q
+from django.db.models.expressions import RawSQL
 from django.utils.translation import gettext_lazy as _
 
 from streams_app.core.codec import load_fields, secrets_of
@@ -9,11 +12,6 @@ from streams_app.core.declarations import registry
 from streams_app.core.entries import Entry
 from streams_app.core.masking import Secrets
 from streams_app.models.fields import InstantField, tenant_field
-
-
-def retries_alone(failed_attempts: int, cause: str) -> bool:
-    """Only events that were put off by `Retry` come back in batches."""
-    return failed_attempts > 0 and cause.partition(" ")[0] != "Retry"
 
 
 class ProcessedEvent(models.Model):
@@ -59,8 +57,36 @@ class ProcessedEvent(models.Model):
         return f"{self.type} {self.business_id}"
 
 
-class FailedEvent(models.Model):
-    """An event that a group has taken out of Redis without applying it."""
+class Phase(StrEnum):
+    """Where a stored event stands. `consumer/stored/transitions.py` has the ways between these."""
+
+    QUEUED = "queued"
+    SCHEDULED = "scheduled"
+    PARKED = "parked"
+    CLAIMED = "claimed"
+    DEAD = "dead"
+    RESOLVED = "resolved"
+    DISCARDED = "discarded"
+
+
+PHASE_SQL = (
+    "CASE WHEN state <> 'waiting' THEN state WHEN claim_expires_at IS NOT NULL THEN 'claimed' "
+    "WHEN parked_for IS NOT NULL THEN 'parked' WHEN due_at IS NULL THEN 'queued' "
+    "ELSE 'scheduled' END"
+)
+
+
+def in_phase(*phases: Phase) -> Q:
+    """No index fits this, so stale statistics cannot send a query through every waiting row."""
+    names = ", ".join(f"'{phase}'" for phase in phases)
+    return Q(RawSQL(f"{PHASE_SQL} IN ({names})", (), output_field=models.BooleanField()))
+
+
+class StoredEvent(models.Model):
+    """An event that a group has taken out of Redis without applying it.
+
+    Only `consumer/stored/` changes these rows.
+    """
 
     class State(models.TextChoices):
         WAITING = "waiting", _("waiting")
@@ -68,11 +94,11 @@ class FailedEvent(models.Model):
         RESOLVED = "resolved", _("replayed")
         DISCARDED = "discarded", _("discarded")
 
-    class Run(models.TextChoices):
+    class ClaimKind(models.TextChoices):
         NONE = ""
         SHARED = "shared"
         ALONE = "alone"
-        BURYING = "burying"
+        DEAD_LETTERING = "burying"
 
     class Wait(models.TextChoices):
         SNOOZE = "snooze"
@@ -83,6 +109,13 @@ class FailedEvent(models.Model):
         # Chosen to probe its breaker; or let through one that had opened for bad events only.
         PROBE = "probe"
         TRIAL = "trial"
+
+    class Requeued(models.TextChoices):
+        """What to do if later events of its key turn out to have been applied."""
+
+        UNLESS_OVERTAKEN = "in order"
+        REAPPLY_LATER_ONES = "reapply"
+        OUT_OF_ORDER = "anyway"
 
     id = models.BigAutoField(primary_key=True)
     identity = models.CharField(max_length=32)
@@ -102,31 +135,51 @@ class FailedEvent(models.Model):
     updated_at = InstantField(_("last change"))
 
     state = models.CharField(_("state"), max_length=9, choices=State)
-    # Rows of one group and key form a key queue, and run in ID order. `home_line` names the queue.
-    # `line` is the same while the row holds its place, and NULL once it has left.
-    home_line = models.BigIntegerField()
-    line = models.BigIntegerField(null=True)
-    # NULL while behind another row. While claimed, this is when the claim expires.
-    due_at = InstantField(_("next attempt"), null=True)
-    # The consumer that has claimed the row or, with no `run`, that holds the entry it copies.
-    owner = models.CharField(max_length=120, blank=True)
-    run = models.CharField(max_length=7, choices=Run, blank=True)
     # Raised by every claim and decision, so that a stale worker's writes match nothing.
     version = models.IntegerField(default=0)
+    # Below, NULL is allowed wherever a migration added a column, so that no table was rewritten.
+    tenant = tenant_field()
+
+    # The rows of one group and key form a key queue, and run in the order of `place` and ID.
+    queue = models.BigIntegerField(db_column="home_line")
+    # The same while the row holds its place, and NULL once it has left.
+    active_queue = models.BigIntegerField(null=True, db_column="line")
+    # 0 at the end of the queue. Negative for a row that was put back ahead of others.
+    place = models.BigIntegerField(default=0, db_default=0)
+
+    # A waiting row has at most one of these three. With none, it is behind another row.
+    due_at = InstantField(_("next attempt"), null=True)
+    parked_for = models.BigIntegerField(null=True)
+    claim_expires_at = InstantField(null=True)
+    # These two outlast a claim that expires, which shows that its process died.
+    claimed_by = models.CharField(max_length=120, null=True)  # noqa: DJ001
+    claim_kind = models.CharField(max_length=7, choices=ClaimKind, blank=True, db_column="run")
+    # The consumer that has in flight the entry of which this is a copy.
+    copy_of = models.CharField(max_length=120, blank=True, db_column="owner")
+    waits_for = models.CharField(max_length=8, choices=Wait, null=True)  # noqa: DJ001
+    # Since when it should have run, if that is not since it was stored.
+    waiting_since = InstantField(null=True)
+
     attempts = models.IntegerField(_("attempts"), default=0)
+    snoozes = models.IntegerField(_("snoozes"), null=True)
     # Above 0, the event is a suspect and runs in a process of its own.
     crashes = models.IntegerField(default=0)
-    apply_anyway = models.BooleanField(default=False)
-    first_dead_at = InstantField(null=True)
-    # These five allow NULL so that adding them rewrites no table.
-    tenant = tenant_field()
-    snoozes = models.IntegerField(_("snoozes"), null=True)
-    waits_for = models.CharField(max_length=8, choices=Wait, null=True)  # noqa: DJ001
+    # Its last failure was a `Retry`, which does not keep it out of batches.
+    asked_to_retry = models.BooleanField(null=True)
     # It had to wait as part of a split batch of this size, and must not join a larger one.
     batch_limit = models.IntegerField(null=True)
+
+    first_dead_at = InstantField(null=True)
+    # The ID of the newest dedup row at that moment.
+    applied_through = models.BigIntegerField(null=True)
+    decided_by = models.CharField(max_length=255, blank=True)
+    apply_anyway = models.BooleanField(default=False)
     # Replayed after it had let go of its key, and only if nothing has overtaken it.
     unless_overtaken = models.BooleanField(null=True)
-    decided_by = models.CharField(max_length=255, blank=True)
+    # It came back from the outbox, and is yet to be compared with what its key has applied.
+    requeued = models.CharField(max_length=8, choices=Requeued, null=True)  # noqa: DJ001
+    # An operator lets it follow later events of its key. The row then stays, to tell the audit.
+    may_be_late = models.BooleanField(null=True)
 
     cause = models.CharField(_("cause"), max_length=255, blank=True)
     error = models.TextField(_("error"), blank=True)
@@ -134,18 +187,15 @@ class FailedEvent(models.Model):
     history = models.TextField(default="[]")
 
     class Meta:
-        verbose_name = _("retrying event")
-        verbose_name_plural = _("retrying events")
-        default_permissions = ("view",)
-        permissions = (
-            ("run_failedevent", "Can run a retrying event now"),
-            ("cancel_failedevent", "Can cancel a retrying event"),
-        )
+        db_table = "streams_app_failedevent"
+        default_permissions = ()
         constraints = (models.UniqueConstraint(fields=["identity"], name="streams_failed_once"),)
         indexes = (
             models.Index(fields=["state", "stream", "group", "cause"], name="streams_failed_state"),
             models.Index(fields=["stream", "group", "due_at", "id"], name="streams_failed_due"),
-            models.Index(fields=["line", "id"], name="streams_failed_line"),
+            models.Index(fields=["active_queue", "place", "id"], name="streams_stored_queue"),
+            models.Index(fields=["parked_for", "id"], name="streams_stored_parked"),
+            models.Index(fields=["claim_expires_at"], name="streams_stored_claim"),
             models.Index(fields=["key_hash"], name="streams_failed_key"),
             models.Index(fields=["business_hash"], name="streams_failed_business"),
         )
@@ -154,10 +204,20 @@ class FailedEvent(models.Model):
         return f"{self.type} {self.business_id}".strip() or self.entry_id
 
     @property
+    def phase(self) -> Phase:
+        if self.state != self.State.WAITING:
+            return Phase(self.state)
+        if self.claim_expires_at is not None:
+            return Phase.CLAIMED
+        if self.parked_for is not None:
+            return Phase.PARKED
+        return Phase.QUEUED if self.due_at is None else Phase.SCHEDULED
+
+    @property
     def runs_alone(self) -> bool:
         """Whether a claimed row must stay out of batches."""
         special = self.apply_anyway or self.unless_overtaken or self.waits_for == self.Wait.PROBE
-        return bool(special) or retries_alone(self.attempts - 1, self.cause)
+        return bool(special) or (self.attempts > 1 and not self.asked_to_retry)
 
     def original_entry(self) -> Entry:
         return Entry(self.partition, self.entry_id, load_fields(self.fields))
@@ -175,12 +235,26 @@ class FailedEvent(models.Model):
         return list(json.loads(self.history))
 
 
+class FailedEvent(StoredEvent):
+    """The admin's page of retrying events. Its permissions have this name."""
+
+    class Meta:
+        proxy = True
+        verbose_name = _("retrying event")
+        verbose_name_plural = _("retrying events")
+        default_permissions = ("view",)
+        permissions = (
+            ("run_failedevent", "Can run a retrying event now"),
+            ("cancel_failedevent", "Can cancel a retrying event"),
+        )
+
+
 class DeadLetterManager(models.Manager["DeadLetter"]):
     def get_queryset(self) -> "models.QuerySet[DeadLetter]":
-        return super().get_queryset().filter(state=FailedEvent.State.DEAD)
+        return super().get_queryset().filter(state=StoredEvent.State.DEAD)
 
 
-class DeadLetter(FailedEvent):
+class DeadLetter(StoredEvent):
     objects: ClassVar[DeadLetterManager] = DeadLetterManager()
 
     class Meta:

@@ -117,23 +117,26 @@ class ScheduledEvent(OutboxEvent):
         )
 
 
-class Lane(models.Model):
-    """A partition cursor: this outbox's progress on one Redis key."""
+class PartitionCursor(models.Model):
+    """This outbox's progress on one Redis key."""
 
     id = models.BigAutoField(primary_key=True)
     stream = models.CharField(max_length=120)
     partition = models.SmallIntegerField()
-    # Acked through: every known group has acknowledged this outbox's entries up to here.
-    mark = models.BigIntegerField(default=0)
+    # Every known group has acknowledged this outbox's entries up to here.
+    acked_through = models.BigIntegerField(default=0, db_column="mark")
     # The partition count under which the key was last written, and so the one now in force
     # for the cursor with the highest `generation`.
     partitions = models.SmallIntegerField()
     generation = models.IntegerField(default=0)
+    # The highest position on any of the stream's keys when that count came into force.
+    starts_after = models.BigIntegerField(null=True)
     has_displaced = models.BooleanField(default=False)
     # Up to this position, an entry has no row because housekeeping deleted it.
     pruned_through = models.BigIntegerField(null=True)
 
     class Meta:
+        db_table = "streams_app_lane"
         default_permissions = ()
         constraints = (
             models.UniqueConstraint(fields=["stream", "partition"], name="streams_lane_unique"),
@@ -146,6 +149,21 @@ class Lane(models.Model):
     def alias(self) -> str:
         assert self._state.db is not None
         return self._state.db
+
+
+class ErasedEntry(models.Model):
+    """An entry that was deleted from Redis, which has yet to free its bytes."""
+
+    id = models.BigAutoField(primary_key=True)
+    stream = models.CharField(max_length=120)
+    partition = models.SmallIntegerField()
+    entry_id = models.CharField(max_length=41)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.entry_id
 
 
 class Backfill(models.Model):

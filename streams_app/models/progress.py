@@ -32,6 +32,24 @@ class Checkpoint(models.Model):
         return f"checkpoint {self.number}"
 
 
+class SkipMark(models.Model):
+    """How far a group has skipped, on one partition, the types that one release did not handle."""
+
+    id = models.BigAutoField(primary_key=True)
+    identity = models.BigIntegerField(unique=True)
+    group_identity = models.BigIntegerField(db_index=True)
+    partition = models.SmallIntegerField()
+    # What that release did handle, as JSON.
+    subscriptions = models.TextField()
+    through = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"skipped through {self.through}"
+
+
 class AuditRecord(models.Model):
     """What the audit has found for one group."""
 

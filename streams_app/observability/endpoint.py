@@ -41,7 +41,7 @@ class Endpoint(ThreadingHTTPServer):
 
     def __init__(self, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.is_healthy: Callable[[], bool] = bool
+        self.is_healthy: Callable[[], bool] = lambda: False
         self.metrics: Metrics | None = None
         self._responders: list[int] = []
         try:

@@ -19,7 +19,8 @@ from prometheus_client.registry import Collector
 
 from streams_app import signals
 from streams_app.broker import Broker
-from streams_app.consumer.report import SIGNALS
+from streams_app.consumer import report
+from streams_app.consumer.outcome import Kind, Outcome
 from streams_app.core.declarations import registry
 from streams_app.db.connections import close_connections
 from streams_app.db.errors import DATABASE_ERRORS
@@ -150,28 +151,31 @@ class Metrics:
         for name in registry.streams:
             self._losses.labels(name)
         for group in registry.groups():
-            for kind in SIGNALS:
+            for kind in Kind:
                 self._events.labels(group.stream.name, group.name, kind)
         self._receivers: dict[Signal, Callable[..., None]] = {
-            **{signal: partial(self._count_outcome, kind) for kind, signal in SIGNALS.items()},
             signals.events_sent: partial(self._count_sent),
             signals.loss_detected: partial(self._count_loss),
         }
         for signal, receiver in self._receivers.items():
             signal.connect(receiver, weak=False)
+        report.observers.append(self._count_outcome)
 
     def close(self) -> None:
+        report.observers.remove(self._count_outcome)
         for signal, receiver in self._receivers.items():
             signal.disconnect(receiver)
         for metric in (self._events, self._seconds, self._sent, self._losses, self._resent):
             REGISTRY.unregister(metric)
 
-    def _count_outcome(
-        self, kind: str, sender: str, group: str, duration: float | None, **kwargs: Any
-    ) -> None:
-        self._events.labels(sender, group, kind).inc()
-        if duration is not None:
-            self._seconds.labels(sender, group).observe(duration)
+    def _count_outcome(self, outcome: Outcome) -> None:
+        group = outcome.deliveries[0].group
+        self._events.labels(group.stream.name, group.name, outcome.kind).inc(
+            len(outcome.deliveries)
+        )
+        if (seconds := outcome.duration_of_each) is not None:
+            for _ in outcome.deliveries:
+                self._seconds.labels(group.stream.name, group.name).observe(seconds)
 
     def _count_sent(self, sender: str, count: int, **kwargs: Any) -> None:
         self._sent.labels(sender).inc(count)

@@ -7,9 +7,11 @@ from typing import Any
 
 from django.db import connections, router
 
+from streams_app.core import context
 from streams_app.core.chunks import CHUNK
 from streams_app.core.declarations import Group
 from streams_app.core.hashing import hash64
+from streams_app.core.headers import TENANT
 from streams_app.core.jsontext import encode_json
 from streams_app.core.message import Context
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error
@@ -34,7 +36,9 @@ class Backfiller:
         self.context = Context(for_group=self.for_group)
         self.alias = router.db_for_write(tracker.model)
         self.pks = in_key_order(all_rows(tracker.model, self.alias)).values_list("pk", flat=True)
-        self.identity = hash64(f"{tracker}\0{self.for_group}")
+        # With a schema for each tenant, each has rows of its own.
+        tenant = context.current().headers.get(TENANT)
+        self.identity = hash64(f"{tracker}\0{self.for_group}" + (f"\0{tenant}" if tenant else ""))
         self.cursor = Backfill.objects.using(self.alias).filter(identity=self.identity)
 
     def run(self, progress: Callable[[int], object]) -> int:

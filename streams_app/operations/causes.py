@@ -13,7 +13,7 @@ from django.db.models.functions import Left
 from django.utils.crypto import salted_hmac
 
 from streams_app.core.text import first_line, shorten
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
 from streams_app.operations import payloads
 
 Rows = QuerySet[Any]
@@ -96,7 +96,7 @@ def variants(rows: Rows, *, shown: int, examined: int | None = None) -> list[Var
             by_gist[gist].texts.add(hash(line.values))
         found += by_gist.values()
     largest = {v.example: v for v in sorted(found, key=lambda v: -v.count)[:shown]}
-    examples = FailedEvent.objects.using(rows.db).filter(id__in=largest).defer("traceback")
+    examples = StoredEvent.objects.using(rows.db).filter(id__in=largest).defer("traceback")
     for row in examples.iterator(20):
         largest[row.id].text = shorten(payloads.error_line(row), _COMPARED)
     return list(largest.values())

@@ -2,27 +2,26 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-from django.db.models import Case, Count, F, Q, When
+from django.db.models import Count, Q
 from django.utils.translation import gettext as _
 
-from streams_app.consumer import key_queue
 from streams_app.consumer.delivery import Delivery
-from streams_app.consumer.overtaking import overtaken, was_overtaken
-from streams_app.core import clock, codec
+from streams_app.consumer.stored import decisions, queues
+from streams_app.consumer.stored.overtaking import overtaken, was_overtaken
+from streams_app.consumer.stored.transitions import rows_on, unchanged, with_ids
 from streams_app.core.declarations import Group, matches, registry
 from streams_app.db import catalog
-from streams_app.db.clock import DatabaseNow
 from streams_app.db.transactions import guarded_transaction
-from streams_app.errors import Refused, Superseded
-from streams_app.models import FailedEvent
+from streams_app.errors import Refused
+from streams_app.models import StoredEvent
 from streams_app.operations import selection
 from streams_app.operations.actions import Action, failed_subjects
 from streams_app.operations.editing import Editor
 from streams_app.operations.selection import Rows
 
-State = FailedEvent.State
+State = StoredEvent.State
 Progress = Callable[[int], object]
 
 
@@ -59,31 +58,28 @@ def replayable(rows: Rows) -> tuple[Rows, Counter[str]]:
     return rows, left
 
 
-def _back_in_queue(actor: str, *, out_of_order: bool) -> dict[str, Any]:
-    # All are made due: a worker sends any that is not first in its queue to the back.
-    return {
-        # Before `line`, since MySQL assigns from left to right.
-        "unless_overtaken": None if out_of_order else Case(When(line=None, then=True)),
-        "state": State.WAITING,
-        "line": F("home_line"),
-        "due_at": DatabaseNow(),
-        "attempts": 0,
-        "crashes": 0,
-        "decided_by": actor,
-    }
-
-
-def _change(rows: Rows, action: Action, values: dict[str, Any], progress: Progress | None) -> None:
+def _change(
+    rows: Rows, action: Action, change: Callable[[Rows], object], progress: Progress | None
+) -> None:
     for versions in selection.version_chunks(rows.filter(state=State.DEAD)):
         with guarded_transaction(rows.db):
-            chunk = selection.lock_unchanged(key_queue.rows_on(rows.db), versions)
-            held = list(chunk.exclude(line=None).values_list("line", flat=True))
-            chunk.update(version=F("version") + 1, updated_at=clock.now(), **values)
+            chunk = selection.lock_unchanged(rows_on(rows.db), versions)
+            held = list(chunk.values_list("active_queue", flat=True))
+            change(chunk)
             action.changed(changed := failed_subjects(chunk))
         action.leave(changed_meanwhile(), len(versions) - len(changed))
-        key_queue.promote(rows.db, held)
+        queues.promote(rows.db, held)
         if progress:
             progress(action.count)
+
+
+def _read_again(rows: Rows) -> None:
+    """Their decoder may have been mended. Only with their keys can their order be checked."""
+    for ids in selection.id_chunks(rows.filter(event_id=""), 50):
+        for row in with_ids(rows.db, ids):
+            group = running_group(row.stream, row.group)
+            if group and (delivery := Delivery(group, row.entry(), upgrades=False)).message:
+                decisions.describe_anew(row, delivery)
 
 
 def replay(
@@ -92,13 +88,15 @@ def replay(
     """Without `out_of_order`, those that were overtaken stay dead letters."""
     name = "replay out of order" if out_of_order else "replay"
     action = Action(actor, name, f"dead letters on {rows.db}")
-    rows, refused = replayable(rows.filter(state=State.DEAD))
+    _read_again(rows := rows.filter(state=State.DEAD))
+    rows, refused = replayable(rows)
     for reason, count in refused.items():
         action.leave(reason, count)
     if not out_of_order:
         action.leave(were_overtaken(), overtaken(rows).count())
-        rows = rows.exclude(Q(was_overtaken(rows.db), line=None))
-    _change(rows, action, _back_in_queue(action.actor, out_of_order=out_of_order), progress)
+        rows = rows.exclude(Q(was_overtaken(rows.db), active_queue=None))
+    change = partial(decisions.replay, actor=action.actor, out_of_order=out_of_order)
+    _change(rows, action, change, progress)
     return action
 
 
@@ -108,35 +106,32 @@ def were_overtaken() -> str:
 
 def discard(rows: Rows, actor: str, progress: Progress | None = None) -> Action:
     action = Action(actor, "discard", f"dead letters on {rows.db}")
-    values = {"state": State.DISCARDED, "line": None, "decided_by": action.actor}
-    _change(rows, action, values, progress)
+    _change(rows, action, partial(decisions.discard, actor=action.actor), progress)
     return action
 
 
 def edit_and_replay(
-    row: FailedEvent, text: str, actor: str, *, out_of_order: bool = False
+    row: StoredEvent, text: str, actor: str, *, out_of_order: bool = False
 ) -> Action:
     alias, group = str(row._state.db), running_group(row.stream, row.group)
     if group is None:
         raise Refused(no_handler(row.stream, row.group, row.type))
-    if not out_of_order and overtaken(key_queue.unchanged([row])).exists():
-        raise Refused(_("A later event of this key was applied. Confirm a replay out of order."))
     delivery = Delivery(group, Editor.of(row).edited_entry(text))
-    values = _back_in_queue(actor[:255], out_of_order=out_of_order)
-    values |= key_queue.describing_columns(delivery)
-    if reason := no_handler(row.stream, row.group, values["type"]):
+    if reason := no_handler(
+        row.stream, row.group, delivery.message.type if delivery.message else ""
+    ):
         raise Refused(reason)
-    if values["key"] != row.key:
-        values["line"] = values["home_line"] = delivery.queue
-    values["edited_fields"] = codec.dump_fields(delivery.entry.fields)
     with guarded_transaction(alias):
-        try:
-            key_queue.update(row, Q(state=State.DEAD), **values)
-        except Superseded:
-            raise Refused(edit_is_stale()) from None
+        decisions.describe_anew(row, delivery, is_edit=True)
+        if not out_of_order and overtaken(unchanged([row])).exists():
+            raise Refused(
+                _("A later event of this key was applied. Confirm a replay out of order.")
+            )
+        if not decisions.replay(unchanged([row]), actor[:255], out_of_order=out_of_order):
+            raise Refused(edit_is_stale())
         action = Action(actor, "edit and replay", f"dead letter on {alias}")
-        action.changed(failed_subjects(key_queue.rows_on(alias).filter(id=row.id)))
-    key_queue.promote(alias, [row.line])
+        action.changed(failed_subjects(with_ids(alias, [row.id])))
+    queues.promote(alias, [row.active_queue])
     return action
 
 

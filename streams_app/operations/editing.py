@@ -14,7 +14,7 @@ from streams_app.core.entries import Entry
 from streams_app.core.jsontext import encode_json
 from streams_app.core.masking import MASK, Place, Secrets, mask
 from streams_app.errors import InvalidEvent, Refused
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
 from streams_app.operations import payloads
 
 _STAND_IN = re.compile(rf"{re.escape(MASK)}\((\d{{1,18}})\)")
@@ -80,7 +80,7 @@ class Editor:
         self._message = None if is_raw else payloads.read(stream, entry)
 
     @classmethod
-    def of(cls, row: FailedEvent) -> "Editor":
+    def of(cls, row: StoredEvent) -> "Editor":
         return cls(row.stream, row.entry(), row.secrets())
 
     def _hide(self, value: Any) -> tuple[Any, dict[int, Hidden]]:

@@ -7,29 +7,38 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from django.db import transaction
-from django.db.models import F, QuerySet
+from django.db.models import QuerySet
 from django.db.models.lookups import Exact
 from django.utils.crypto import salted_hmac
 
 from streams_app.broker import Broker, KeyState, StreamKey
-from streams_app.consumer import key_queue
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.stored import decisions
+from streams_app.consumer.stored.decisions import ERASED
 from streams_app.core import clock, codec
 from streams_app.core.chunks import in_chunks
-from streams_app.core.declarations import matches, registry
-from streams_app.core.entries import to_entry_id, to_position
+from streams_app.core.declarations import Group, matches, registry
+from streams_app.core.entries import Entry, id_order, to_position
 from streams_app.core.hashing import hash64
 from streams_app.db import catalog
 from streams_app.db.aliases import candidate_aliases, has_table, home_alias, outbox_aliases
 from streams_app.errors import Refused
-from streams_app.models import ActionSubject, FailedEvent, Lane, OutboxEvent, ProcessedEvent
+from streams_app.models import (
+    ActionSubject,
+    ErasedEntry,
+    OutboxEvent,
+    PartitionCursor,
+    ProcessedEvent,
+    StoredEvent,
+)
 from streams_app.models.fields import TENANT
 from streams_app.operations import actions, payloads, tail
 from streams_app.operations.actions import Action
 from streams_app.operations.status import all_streams
+from streams_app.outbox import purge
 
-ERASED = "(erased)"
 _PASSES, _TIME_TO_LAND = 5, 1.0
-State, Stored = OutboxEvent.State, FailedEvent.State
+State, Stored = OutboxEvent.State, StoredEvent.State
 
 
 class Unapplied(NamedTuple):
@@ -44,6 +53,11 @@ class Findings:
     counts: Counter[str] = field(default_factory=Counter)
     """By table or Redis key."""
     unapplied: dict[tuple[str, str], Unapplied] = field(default_factory=dict)
+    # Only these are erased, so that an event that comes meanwhile is never taken unseen.
+    outbox_ids: dict[str, list[int]] = field(default_factory=dict)
+    entry_ids: dict[tuple[str, StreamKey], list[str]] = field(default_factory=dict)
+    in_hand: dict[Group, list[Entry]] = field(default_factory=dict)
+    """The entries that a worker of each group may have, or be about to read."""
 
     def owe(self, stream: str, group: str, event_type: str, event_id: str, state: str) -> None:
         one = Unapplied(registry.label(stream, group), event_type, event_id, state)
@@ -67,7 +81,7 @@ class Eraser:
         found = {
             tenant
             for alias in self.aliases
-            for model in (OutboxEvent, FailedEvent, ProcessedEvent)
+            for model in (OutboxEvent, StoredEvent, ProcessedEvent)
             for tenant in self._of_key(model, alias).values_list(TENANT, flat=True).distinct()[:10]
         }
         return sorted(found - {self.tenant, ""})
@@ -80,68 +94,71 @@ class Eraser:
         rows = rows.filter(stream__in=self.streams) if self.streams else rows
         return rows.exclude(business_id=ERASED)
 
-    def _entries(self) -> Iterator[tuple[str, StreamKey, list[tuple[int, str, str]]]]:
-        """For each Redis key, the position, type and event ID of the entries. It reads them all."""
+    def _redis_keys(self) -> Iterator[tuple[str, StreamKey]]:
         for stream, partitions in all_streams().items():
-            options = registry.options_of(stream)
             for partition in partitions if not self.streams or stream in self.streams else ():
-                key, found = StreamKey(self.broker, stream, partition), []
-                for entry in tail.between([key], "-", "+"):
-                    if codec.order_key(options, entry) == codec.scoped_key(self.key, self.tenant):
-                        message = payloads.read(stream, entry)
-                        names = (message.type, message.id) if message else ("", entry.id)
-                        found.append((to_position(entry.id), *names))
-                if found:
-                    yield stream, key, found
+                yield stream, StreamKey(self.broker, stream, partition)
 
-    def _readers(self, stream: str, event_type: str) -> list[str]:
-        """Another service's group may want anything."""
+    def _entries(self, stream: str, key: StreamKey) -> Iterator[Entry]:
+        """It reads them all."""
+        options, wanted = registry.options_of(stream), (self.key, self.tenant)
+        return (
+            e for e in tail.between([key], "-", "+") if codec.key_and_tenant(options, e) == wanted
+        )
+
+    def _readers(self, stream: str, event_type: str | None) -> list[str]:
+        """Another service's group may want anything, and every group wants what has no type."""
         return [
             record.name
             for record in self._records
             if record.stream == stream
-            and (not record.registered_at or matches(event_type, record.subscriptions))
+            and (
+                not record.registered_at
+                or event_type is None
+                or matches(event_type, record.subscriptions)
+            )
         ]
 
-    def _owe_entry(
-        self,
-        found: Findings,
-        stream: str,
-        key: StreamKey,
-        state: KeyState,
-        entry: tuple[int, str, str],
-    ) -> None:
-        position, event_type, event_id = entry
-        for name in self._readers(stream, event_type):
-            at = state.groups.get(name)
-            if at is None or position > to_position(at.last_delivered):
-                found.owe(stream, name, event_type, event_id, "unread")
-            elif position > at.acknowledged and key.call(
-                "XPENDING", name, *[to_entry_id(position)] * 2, 1
-            ):
-                found.owe(stream, name, event_type, event_id, "pending")
+    def _find_entries(self, found: Findings, stream: str, key: StreamKey) -> set[str]:
+        """Return their events' IDs. A group that passes one meanwhile only seems to owe it."""
+        state, ids, event_ids = key.inspect(), list[str](), set[str]()
+        for entry in self._entries(stream, key):
+            message = payloads.read(stream, entry)
+            event_type, event_id = (message.type, message.id) if message else ("", entry.id)
+            ids.append(entry.id)
+            event_ids.add(event_id)
+            for name in self._readers(stream, event_type if message else None):
+                if standing := _standing(key, state, name, entry):
+                    found.owe(stream, name, event_type, event_id, standing)
+                    if group := registry.find_group(stream, name):
+                        found.in_hand.setdefault(group, []).append(entry)
+        found.counts[f"Redis key {key.name}"], found.entry_ids[stream, key] = len(ids), ids
+        return event_ids
+
+    def _find_outbox_rows(self, found: Findings, alias: str, in_redis: set[str]) -> None:
+        cursors = PartitionCursor.objects.using(alias)
+        marks = {(c.stream, c.partition): c.acked_through for c in cursors}
+        ids = found.outbox_ids[alias] = []
+        for row in self._rows(OutboxEvent, alias).defer("data", "previous").iterator():
+            ids.append(row.id)
+            is_lost = row.state == State.SENT and row.event_id not in in_redis
+            is_lost &= row.position > marks.get((row.stream, row.partition), 0)
+            if row.state < State.SENT or is_lost:
+                for name in self._readers(row.stream, row.type):
+                    found.owe(row.stream, name, row.type, row.event_id, "unsent")
 
     def find(self) -> Findings:
+        """Stored events come last, since a worker stores an event before it acknowledges it."""
         found, in_redis = Findings(), set[str]()
-        for stream, key, entries in self._entries():
-            found.counts[f"Redis key {key.name}"], state = len(entries), key.inspect()
-            for entry in entries:
-                self._owe_entry(found, stream, key, state, entry)
-                in_redis.add(entry[2])
+        for stream, key in self._redis_keys():
+            in_redis |= self._find_entries(found, stream, key)
         for alias in self.aliases:
-            for model in (OutboxEvent, FailedEvent, ProcessedEvent):
-                found.counts[f"{model._meta.db_table} on {alias}"] = self._rows(
-                    model, alias
-                ).count()
-            marks = {(c.stream, c.partition): c.mark for c in Lane.objects.using(alias)}
-            for row in self._rows(OutboxEvent, alias).defer("data", "previous").iterator():
-                is_lost = row.state == State.SENT and row.event_id not in in_redis
-                is_lost &= row.position > marks.get((row.stream, row.partition), 0)
-                for name in (
-                    self._readers(row.stream, row.type) if row.state < State.SENT or is_lost else ()
-                ):
-                    found.owe(row.stream, name, row.type, row.event_id, "unsent")
-            stored = self._rows(FailedEvent, alias).filter(state__in=[Stored.WAITING, Stored.DEAD])
+            self._find_outbox_rows(found, alias, in_redis)
+        for alias in self.aliases:
+            for model in (OutboxEvent, StoredEvent, ProcessedEvent):
+                count = self._rows(model, alias).count()
+                found.counts[f"{model._meta.db_table} on {alias}"] = count
+            stored = self._rows(StoredEvent, alias).filter(state__in=[Stored.WAITING, Stored.DEAD])
             for *names, state in stored.values_list("stream", "group", "type", "event_id", "state"):
                 found.owe(*names, Stored(state).label)  # type: ignore[call-arg]
         named = self._rows(ActionSubject, home_alias())
@@ -156,66 +173,73 @@ class Eraser:
         # Whoever has the key and SECRET_KEY can recognise the record; nobody else.
         digest = salted_hmac("streams_app.erase", self.key, algorithm="sha256").hexdigest()[:12]
         action = Action(actor, "erase", f"the key with the digest {digest}")
-        for _ in range(_PASSES):
-            self._erase_once(action.actor)
-            if found.unapplied:  # A relay or a handler may have one in hand, and write it back.
+        places = ", ".join(f"{n} in {where}" for where, n in first.counts.items())
+        action.detail += f": {places}"
+        for passes in range(_PASSES):
+            self._erase(found, action.actor if force else None)
+            if not passes:
+                action.add(first.counts.total())
+            if found.unapplied:  # A relay or a quick handler may have one in hand, and write it.
                 time.sleep(_TIME_TO_LAND)
             if not (found := self.find()).counts:
-                places = ", ".join(f"{n} in {where}" for where, n in first.counts.items())
-                action.detail += f": {places}"
-                action.add(first.counts.total())
                 return first
+            if found.unapplied and not force:
+                break
         raise Refused(
-            "Events of this key keep coming. Stop what publishes them, and run this again."
+            "What was there is erased, but more events of this key have come. Stop what publishes "
+            "them, let the workers apply them, and run this again."
         )
 
-    def _erase_once(self, actor: str) -> None:
+    def _erase(self, found: Findings, forced_by: str | None) -> None:
         """The tables first: from then on no resend brings an entry back, and no worker runs one."""
-        now = clock.now()
+        for alias, ids in found.outbox_ids.items():
+            for some in in_chunks(ids):
+                OutboxEvent.objects.using(alias).filter(id__in=some).update(
+                    **dict.fromkeys(["key", "business_id"], ERASED),
+                    **dict.fromkeys(["attributes", "correlation_hash"]),
+                    data="{}",
+                    previous="",
+                    state=State.ERASED,
+                    partition=0,
+                    position=clock.now(),
+                )
+        for group, entries in found.in_hand.items():
+            decisions.bar([Delivery(group, e, upgrades=False) for e in entries], forced_by or "")
         for alias in self.aliases:
-            self._rows(OutboxEvent, alias).update(
-                key=ERASED,
-                business_id=ERASED,
-                data="{}",
-                previous="",
-                attributes=None,
-                correlation_hash=None,
-                state=State.ERASED,
-                partition=0,
-                position=now,
-            )
-            self._erase_stored(alias, actor)
+            rows = self._rows(StoredEvent, alias)
+            for stream, name in rows.values_list("stream", "group").distinct():
+                catalog.handler_states().filter(stream=stream, group=name).update(error=ERASED)
+            decisions.erase(rows, forced_by)
             self._rows(ProcessedEvent, alias).update(business_id=ERASED)
         with transaction.atomic(using=home_alias()):
             named = self._rows(ActionSubject, home_alias())
             action_ids = set(named.values_list("action_id", flat=True))
             named.update(business_id=ERASED)
             actions.rewrite(action_ids)
-        for _, key, entries in self._entries():
-            groups = key.inspect().groups
-            for positions in in_chunks([position for position, *_ in entries]):
-                for group in groups:
-                    key.call("XACK", group, *map(to_entry_id, positions))
-                key.delete(positions)
+        for (stream, key), entry_ids in found.entry_ids.items():
+            _delete_entries(stream, key, entry_ids)
 
-    def _erase_stored(self, alias: str, actor: str) -> None:
-        """Each row stays, so that its event cannot come back."""
-        rows = self._rows(FailedEvent, alias)
-        queues = list(rows.values_list("line", flat=True).distinct())
-        for stream, group in rows.values_list("stream", "group").distinct():
-            catalog.handler_states().filter(stream=stream, group=group).update(error=ERASED)
-        rows.exclude(state__in=[Stored.RESOLVED, Stored.DISCARDED]).update(
-            state=Stored.DISCARDED,
-            decided_by=actor,
-            version=F("version") + 1,
-            line=None,
-            due_at=None,
-            **key_queue.UNCLAIMED,
-        )
-        rows.update(
-            **dict.fromkeys(["key", "business_id", "error"], ERASED),
-            **dict.fromkeys(["edited_fields", "traceback"], ""),
-            **dict.fromkeys(["fields", "history"], "[]"),
-            updated_at=clock.now(),
-        )
-        key_queue.promote(alias, queues)
+    def purge(self) -> list[str]:
+        """Return the Redis keys whose memory still holds erased entries."""
+        keys = self._redis_keys()
+        return [key.name for stream, key in keys if purge.purge(stream, key, self.aliases)]
+
+
+def _standing(key: StreamKey, state: KeyState, group: str, entry: Entry) -> str:
+    """Empty if the group has acknowledged it."""
+    at = state.groups.get(group)
+    if at is None or id_order(entry.id) > id_order(at.last_delivered):
+        return "unread"
+    may_be_pending = at.pending and to_position(entry.id) > at.acknowledged
+    return (
+        "pending" if may_be_pending and key.call("XPENDING", group, entry.id, entry.id, 1) else ""
+    )
+
+
+def _delete_entries(stream: str, key: StreamKey, entry_ids: Sequence[str]) -> None:
+    for ids in in_chunks(entry_ids):
+        place = {"stream": stream, "partition": key.partition}
+        purge.erased_entries().bulk_create([ErasedEntry(**place, entry_id=one) for one in ids])
+        for group in key.inspect().groups:
+            key.call("XACK", group, *ids)
+        key.delete(ids)

@@ -13,7 +13,7 @@ from streams_app.db import catalog, registration
 from streams_app.db.aliases import outbox_aliases
 from streams_app.db.clock import DatabaseNow
 from streams_app.errors import Refused
-from streams_app.models import AuditRecord, Checkpoint
+from streams_app.models import AuditRecord, Checkpoint, SkipMark
 from streams_app.operations.actions import Action
 from streams_app.operations.status import all_streams
 
@@ -95,5 +95,5 @@ def retire(broker: Broker, stream: str, name: str, actor: str, *, force: bool) -
     catalog.handler_states().filter(stream=stream, group=name).delete()
     own = Q(group_identity=catalog.group_identity(stream, name))
     for alias in outbox_aliases():
-        Checkpoint.objects.using(alias).filter(own).delete()
-        AuditRecord.objects.using(alias).filter(own).delete()
+        for model in (Checkpoint, SkipMark, AuditRecord):
+            model._default_manager.using(alias).filter(own).delete()

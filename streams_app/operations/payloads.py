@@ -12,7 +12,7 @@ from streams_app.core.masking import Secrets, mask
 from streams_app.core.message import Message
 from streams_app.core.text import first_line
 from streams_app.errors import InvalidEvent
-from streams_app.models import FailedEvent
+from streams_app.models import StoredEvent
 
 _LONGEST_INDENTED = 100_000
 """Indenting more is slow, and can make it too large for a form."""
@@ -51,7 +51,7 @@ def secrets_of(stream: str, entry: Entry) -> Secrets:
     return codec.secrets_of(registry.options_of(stream), entry)
 
 
-def error_line(row: FailedEvent) -> str:
+def error_line(row: StoredEvent) -> str:
     """Masked again, since an earlier release or other settings may have stored it."""
     return first_line(mask(row.error, row.secrets())) if row.error else ""
 
@@ -62,7 +62,7 @@ class Errors(NamedTuple):
     history: list[dict[str, Any]]
 
 
-def errors(row: FailedEvent) -> Errors:
+def errors(row: StoredEvent) -> Errors:
     """Masked, as in `error_line`."""
     known = row.secrets()
     history = [note | {"text": mask(note["text"], known)} for note in row.attempt_history()]

@@ -9,13 +9,15 @@ from django.utils.translation import gettext as _
 
 from streams_app.broker import Broker
 from streams_app.broker.groups import RELEASED
-from streams_app.consumer import key_queue
 from streams_app.consumer.checkpoints import Checkpoints
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outboxes import Outboxes
+from streams_app.consumer.stored import decisions
+from streams_app.consumer.stored.transitions import rows_on
 from streams_app.core import codec
 from streams_app.core.declarations import Group, registry
 from streams_app.core.entries import id_order
+from streams_app.db import catalog
 from streams_app.errors import GroupChanged, GroupRefused, Refused
 from streams_app.models import ActionSubject
 from streams_app.operations import actions, dead_letters, pending
@@ -139,15 +141,25 @@ def _move(
     event_type = delivery.message.type if delivery.message and not delivery.handler else ""
     if reason := dead_letters.no_handler(where.stream, where.group, event_type):
         return f"{reason} {_('Release the entry, and a worker skips it.')}"
+    workers = catalog.live_workers().get(group.stored_as, ())
+    if (
+        delivery.handler
+        and delivery.handler.on_dead
+        and entry.info.consumer.partition("#")[0] in workers
+    ):
+        return _("Their handlers may be running and succeed, which on_dead could not know.")
     moved = make_dead_letter(delivery, actor)
+    row = rows_on(group.options.using).filter(identity=delivery.identity)
+    subjects = actions.failed_subjects(row) if moved else []
 
     def acknowledge() -> None:
         note = checkpoints.commit([where.partition])[where.partition]
         checkpoints.acknowledge(checkpoints.reader, where.partition, [where.entry_id], note)
+        if checkpoints.reader.was_anticipated:  # By its worker, which saw no dead letter yet.
+            decisions.settle_moved(group)
 
     # In a caller's transaction, the dead letter is not safe until that commits.
     transaction.on_commit(acknowledge, using=group.options.using)
-    if not moved:
+    if not subjects:
         return _("They had been applied or stored already, and are now acknowledged.")
-    row = key_queue.rows_on(group.options.using).filter(identity=delivery.identity)
-    return actions.failed_subjects(row)[0]
+    return subjects[0]

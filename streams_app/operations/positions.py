@@ -12,7 +12,7 @@ from streams_app.core.entries import id_instant, id_order, position_at, to_posit
 from streams_app.core.notes import Owner
 from streams_app.db import identity, paging
 from streams_app.errors import GroupRefused, InvalidEvent
-from streams_app.models import Lane
+from streams_app.models import PartitionCursor
 from streams_app.operations.figures import GroupStatus, StreamStatus
 from streams_app.outbox.cursor import anchors_of, sent_rows
 from streams_app.outbox.progress import Progress
@@ -28,7 +28,7 @@ class Positions:
         self.stream = stream
         self.partitions = partitions
         self.cursors = [
-            c for a in aliases for c in Lane.objects.using(a).filter(stream=stream.name)
+            c for a in aliases for c in PartitionCursor.objects.using(a).filter(stream=stream.name)
         ]
 
     def _progress(self) -> Progress:
@@ -41,7 +41,9 @@ class Positions:
             status.backlog, status.backlog_is_estimate = 0, True
             for cursor in self.cursors:
                 row = progress.checkpoint(group, cursor.partition)
-                status.backlog += _owed(status, cursor, max(row.through if row else 0, cursor.mark))
+                status.backlog += _owed(
+                    status, cursor, max(row.through if row else 0, cursor.acked_through)
+                )
 
     def add(self, broker: Broker, keep: int, owners: dict[str, Owner]) -> None:
         """`owners` is a cache, by alias."""
@@ -69,7 +71,7 @@ class Positions:
         group = registry.find_group(self.stream.name, name)
         return group.stored_name if group else name
 
-    def _cursors_of(self, key: StreamKey) -> list[Lane]:
+    def _cursors_of(self, key: StreamKey) -> list[PartitionCursor]:
         return [cursor for cursor in self.cursors if cursor.partition == key.partition]
 
     def _inspect(self, key: StreamKey) -> KeyState:
@@ -108,12 +110,15 @@ class Positions:
         if not state.intact or group.behind:
             after = to_position(at.last_delivered)
             cursors = self._cursors_of(key)
-            owed = (_owed(group, c, after if group.behind else max(after, c.mark)) for c in cursors)
+            owed = (
+                _owed(group, c, after if group.behind else max(after, c.acked_through))
+                for c in cursors
+            )
             unread = max(unread, sum(owed))
         group.backlog = (group.backlog or 0) + unread
 
 
-def _owed(group: GroupStatus, cursor: Lane, after: int) -> int:
+def _owed(group: GroupStatus, cursor: PartitionCursor, after: int) -> int:
     rows = sent_rows(cursor.alias, cursor.stream, cursor.partition).filter(position__gt=after)
     for time in rows.values_list("time", flat=True)[:1]:
         group.waits_since(clock.to_instant(time))

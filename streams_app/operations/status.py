@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 from django.db.models import Count, Min, Q, QuerySet
+from django.db.models.functions import Coalesce
 
 from streams_app.broker import Broker, server
 from streams_app.core import clock
@@ -16,7 +17,7 @@ from streams_app.db.aliases import home_alias, outbox_aliases
 from streams_app.db.clock import DatabaseNow, database_now
 from streams_app.db.leases import RELAY
 from streams_app.errors import BrokerError, BrokerUnavailable
-from streams_app.models import AuditRecord, FailedEvent, Lane, Lease, ScheduledEvent
+from streams_app.models import AuditRecord, Lease, PartitionCursor, ScheduledEvent, StoredEvent
 from streams_app.operations.figures import (
     AuditStatus,
     OpenBreaker,
@@ -171,7 +172,7 @@ def _add_outbox(status: Status, alias: str) -> None:
                 stream.unsent, outbox.unsent = stream.unsent + count, outbox.unsent + count
                 stream.unsent_on = stream.unsent_on or alias
                 stream.unsent_age = max(stream.unsent_age or 0, age(oldest))
-    layouts = Lane.objects.using(alias).filter(generation__gt=0).order_by("generation")
+    layouts = PartitionCursor.objects.using(alias).filter(generation__gt=0).order_by("generation")
     for name, in_force in dict(layouts.values_list("stream", "partitions")).items():
         stream, declared = status.stream(name), registry.streams.get(name)
         stream.partitions = in_force
@@ -180,14 +181,14 @@ def _add_outbox(status: Status, alias: str) -> None:
 
 
 def _add_failed_events(status: Status, alias: str) -> None:
-    for rows in paging.windows(FailedEvent.objects.using(alias), "id"):
+    for rows in paging.windows(StoredEvent.objects.using(alias), "id"):
         _add_some_failed_events(status, rows)
 
 
-def _add_some_failed_events(status: Status, rows: QuerySet[FailedEvent]) -> None:
-    state = FailedEvent.State
+def _add_some_failed_events(status: Status, rows: QuerySet[StoredEvent]) -> None:
+    state = StoredEvent.State
     dead = rows.filter(state=state.DEAD).values_list("stream", "group")
-    totals = dead.annotate(Count("id"), Count("line", distinct=True), Min("updated_at"))
+    totals = dead.annotate(Count("id"), Count("active_queue", distinct=True), Min("updated_at"))
     for stream, name, count, holding, first in totals:
         group = status.stream(stream).group(name)
         group.dead += count
@@ -195,8 +196,9 @@ def _add_some_failed_events(status: Status, rows: QuerySet[FailedEvent]) -> None
         group.dead_since = min(group.dead_since or first, first)
     waiting = rows.filter(state=state.WAITING).values_list("stream", "group")
     # An event that was told to come back later is not late yet.
-    chosen = [FailedEvent.Wait.SNOOZE, FailedEvent.Wait.DEBOUNCE]
-    since = Min("updated_at", filter=~Q(waits_for__in=chosen, due_at__gt=DatabaseNow()))
+    chosen = [StoredEvent.Wait.SNOOZE, StoredEvent.Wait.DEBOUNCE]
+    is_late = ~Q(waits_for__in=chosen, due_at__gt=DatabaseNow())
+    since = Min(Coalesce("waiting_since", "created_at"), filter=is_late)
     for stream, name, count, oldest in waiting.annotate(Count("id"), since=since):
         group = status.stream(stream).group(name)
         group.retrying += count

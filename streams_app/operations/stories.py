@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 
 from streams_app.core.hashing import hash64
 from streams_app.core.message import NO_CONTEXT, Context
-from streams_app.models import FailedEvent, OutboxEvent, ProcessedEvent
+from streams_app.models import OutboxEvent, ProcessedEvent, StoredEvent
 from streams_app.operations.selection import about, spellings
 
 MOST_EVENTS = 100
@@ -21,7 +21,7 @@ class Outcome:
     kind: str
     text: str
     time: datetime | None = None
-    failed: FailedEvent | None = None
+    failed: StoredEvent | None = None
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class Story:
     # Its partition and position in Redis, if known.
     place: tuple[int, int] | None = None
     processed: dict[str, ProcessedEvent] = field(default_factory=dict)
-    stored: dict[str, FailedEvent] = field(default_factory=dict)
+    stored: dict[str, StoredEvent] = field(default_factory=dict)
     """Both by the group's stored name."""
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     unsubscribed: list[str] = field(default_factory=list)
@@ -90,11 +90,11 @@ class Stories:
         self._load_payloads([row for story in shown for row in story.stored.values() if row.error])
         return shown, len(found) > MOST_EVENTS
 
-    def _load_payloads(self, rows: Sequence[FailedEvent]) -> None:
+    def _load_payloads(self, rows: Sequence[StoredEvent]) -> None:
         """An error cannot be masked without the payload that it may quote."""
         for alias in self.aliases:
             by_id = {row.id: row for row in rows if row._state.db == alias}
-            found = FailedEvent.objects.using(alias).filter(id__in=by_id)
+            found = StoredEvent.objects.using(alias).filter(id__in=by_id)
             for row_id, *texts in found.values_list("id", "fields", "edited_fields"):
                 by_id[row_id].fields, by_id[row_id].edited_fields = texts
 
@@ -113,7 +113,7 @@ class Stories:
     def _add_records(self, condition: Q) -> None:
         processed = self._rows(ProcessedEvent, condition, _MOST_ROWS)
         large = ("fields", "edited_fields", "traceback")
-        stored = self._rows(FailedEvent, condition, _MOST_ROWS, *large)
+        stored = self._rows(StoredEvent, condition, _MOST_ROWS, *large)
         # A dedup row under `once_per` has that value in place of the event's business ID.
         if unseen := [row for row in [*processed, *stored] if _name(row) not in self._found]:
             keys, ids = {row.key_hash for row in unseen}, {row.event_id for row in unseen}
@@ -123,7 +123,7 @@ class Stories:
         for row in stored:
             self._story_of(row, row.created_at).stored[row.group] = row
 
-    def _story_of(self, row: ProcessedEvent | FailedEvent, time: datetime) -> Story:
+    def _story_of(self, row: ProcessedEvent | StoredEvent, time: datetime) -> Story:
         new = Story(
             row.stream, row.event_id, row.type, getattr(row, "key", ""), row.business_id, time
         )
@@ -156,5 +156,5 @@ class Stories:
                 by_id[effect.context.causation_id].effects.append(effect)
 
 
-def _name(row: ProcessedEvent | FailedEvent) -> tuple[str, str, str]:
+def _name(row: ProcessedEvent | StoredEvent) -> tuple[str, str, str]:
     return row.stream, row.event_id or f"row {row.id}", row.tenant or ""

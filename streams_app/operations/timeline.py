@@ -5,29 +5,28 @@ from itertools import islice
 from django.utils.translation import gettext as _
 
 from streams_app.broker import Broker, KeyState, StreamKey
-from streams_app.consumer import dedup
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outboxes import delivery_of
-from streams_app.consumer.plan import Subscription
-from streams_app.consumer.planner import start_of
+from streams_app.consumer.stored import owed
+from streams_app.consumer.subscription import Subscription
 from streams_app.core import clock
 from streams_app.core.declarations import Group, matches, registry
 from streams_app.core.entries import Entry, to_entry_id, to_position
 from streams_app.db import catalog, identity
 from streams_app.db.aliases import outbox_aliases
 from streams_app.errors import BrokerError
-from streams_app.models import FailedEvent, GroupRecord, OutboxEvent, ProcessedEvent
+from streams_app.models import GroupRecord, OutboxEvent, ProcessedEvent, StoredEvent
 from streams_app.operations import payloads, tail
 from streams_app.operations.status import all_streams
 from streams_app.operations.stories import Outcome, Stories, Story
 
 MOST_SEARCHED = 5000
 """Entries that wait in Redis, which has no index."""
-State = FailedEvent.State
+State = StoredEvent.State
 
 
 def recorded_outcome(
-    processed: ProcessedEvent | None, stored: FailedEvent | None
+    processed: ProcessedEvent | None, stored: StoredEvent | None
 ) -> Outcome | None:
     if stored and not (processed and not stored.apply_anyway and stored.state != State.DISCARDED):
         return _of_stored(stored)
@@ -36,14 +35,14 @@ def recorded_outcome(
     if not processed.attempt:
         return Outcome("skipped", _("debounced by a later event"), processed.processed_at)
     text = _("processed")
-    if stored and stored.first_dead_at:
+    if stored and stored.first_dead_at and stored.decided_by:
         text = _("processed, after a replay by %(who)s") % {"who": stored.decided_by}
     elif processed.attempt > 1:
         text = _("processed on attempt %(n)d") % {"n": processed.attempt}
     return Outcome("processed", text, processed.processed_at, stored)
 
 
-def _of_stored(row: FailedEvent) -> Outcome:
+def _of_stored(row: StoredEvent) -> Outcome:
     kind, text, who = row.state, row.get_state_display(), {"who": row.decided_by}
     if row.state == State.RESOLVED and row.apply_anyway:
         kind, text = "processed", _("processed, after a replay by %(who)s") % who
@@ -140,13 +139,12 @@ class Timeline:
         delivery = self._delivery(story, group)
         if not Subscription().wants(delivery):
             return Outcome("skipped", _("not for this group"))
-        if (start := start_of(record)) and delivery.message and start.is_after(delivery):
-            return Outcome("skipped", _("older than the group"))
-        dedup.prepare([delivery])
-        applied = dedup.find([delivery]).get(delivery)
-        if applied and applied.event_id == story.event_id:  # While this page was being made.
+        verdict = owed.judge([delivery], owed.subscription_of(group))[delivery]
+        if verdict is owed.Verdict.SKIPPED:
+            return Outcome("skipped", _("older than the group, or than its handler"))
+        if verdict is owed.Verdict.APPLIED:  # While this page was being made.
             return Outcome("processed", _("processed"))
-        if applied and applied.is_repeated_by(delivery):
+        if verdict is owed.Verdict.DUPLICATE:
             return Outcome("duplicate", _("skipped as a duplicate"))
         return Outcome("skipped", _("acknowledged, with no outcome on record"))
 

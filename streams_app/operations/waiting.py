@@ -5,34 +5,36 @@ from typing import Any
 from django.db.models import Q
 from django.utils.translation import gettext as _
 
-from streams_app.consumer import dedup, key_queue
+from streams_app.consumer import dedup
 from streams_app.consumer.completer import Completer
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
 from streams_app.consumer.outcome import Kind, dead
 from streams_app.consumer.source import Source
+from streams_app.consumer.stored import decisions, queues
+from streams_app.consumer.stored.transitions import WAITING, rows_on, with_ids
 from streams_app.consumer.user_code import Caller
 from streams_app.core.declarations import registry
 from streams_app.db.clock import DatabaseNow
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import MovedByOperator
-from streams_app.models import FailedEvent, OutboxEvent
+from streams_app.models import OutboxEvent, StoredEvent
+from streams_app.models.inbox import Phase, in_phase
 from streams_app.operations import dead_letters, selection
 from streams_app.operations.actions import Action, failed_subjects, scheduled_subjects
 from streams_app.operations.selection import Rows
 from streams_app.outbox import write
 
-Wait = FailedEvent.Wait
-_UNCLAIMED = Q(run=FailedEvent.Run.NONE)
+Wait = StoredEvent.Wait
 
 
 def _why_not_now() -> dict[str, Q]:
     return {
-        _("They are running."): ~_UNCLAIMED,
+        _("They are running."): in_phase(Phase.CLAIMED),
         _("They wait for a rate, a breaker or a debounce."): Q(
             waits_for__in=[Wait.RATE, Wait.BREAKER, Wait.DEBOUNCE]
         ),
-        _("They wait behind an earlier event of their key."): Q(due_at=None),
+        _("They wait behind an earlier event of their key."): in_phase(Phase.QUEUED),
         _("They are due already."): Q(due_at__lte=DatabaseNow()),
     }
 
@@ -41,13 +43,13 @@ def retry_now(rows: Rows, actor: str) -> Action:
     action = Action(actor, "run now", f"retrying events on {rows.db}")
     for versions in selection.version_chunks(rows):
         with guarded_transaction(rows.db):
-            chunk = selection.lock_unchanged(key_queue.rows_on(rows.db), versions)
+            chunk = selection.lock_unchanged(rows_on(rows.db), versions)
             action.leave(dead_letters.changed_meanwhile(), len(versions) - chunk.count())
             for reason, condition in _why_not_now().items():
                 action.leave(reason, chunk.filter(condition).count())
                 chunk = chunk.exclude(condition)
             hurried = failed_subjects(chunk)
-            chunk.update(due_at=DatabaseNow())
+            decisions.hurry(chunk)
             action.changed(hurried)
     return action
 
@@ -69,9 +71,9 @@ def make_dead_letter(delivery: Delivery, actor: str) -> bool:
 def cancel_retries(rows: Rows, actor: str) -> Action:
     """They become dead letters, so that nothing is dropped unseen."""
     action = Action(actor, "cancel", f"retrying events on {rows.db}")
-    table = key_queue.rows_on(rows.db)
+    table = rows_on(rows.db)
     for ids in selection.id_chunks(rows, 50):
-        chunk, moved = list(key_queue.waiting(rows.db, ids).order_by("id")), []
+        chunk, moved = list(with_ids(rows.db, ids).filter(in_phase(*WAITING)).order_by("id")), []
         action.leave(dead_letters.changed_meanwhile(), len(ids) - len(chunk))
         try:
             for row in chunk:
@@ -84,14 +86,14 @@ def cancel_retries(rows: Rows, actor: str) -> Action:
     return action
 
 
-def _cancel(row: FailedEvent, actor: str) -> str:
+def _cancel(row: StoredEvent, actor: str) -> str:
     """Return why not, or ""."""
-    if row.run:
+    if row.phase is Phase.CLAIMED:
         return _("They are running.")
     if (group := registry.find_group(row.stream, row.group)) is None:
         return dead_letters.no_handler(row.stream, row.group, row.type)
     moved = make_dead_letter(Delivery.from_row(group, row), actor)
-    key_queue.promote(group.options.using, [row.line])
+    queues.promote(group.options.using, [row.active_queue])
     return "" if moved else dead_letters.changed_meanwhile()
 
 

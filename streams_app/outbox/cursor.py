@@ -11,11 +11,11 @@ from streams_app.conf import get_settings
 from streams_app.core import clock
 from streams_app.core.codec import origin_text
 from streams_app.core.declarations import registry
-from streams_app.core.entries import position_at, to_position
+from streams_app.core.entries import position_at, to_entry_id, to_position
 from streams_app.db import paging
 from streams_app.db.leases import HeldLease
 from streams_app.db.outbox import holds_relay_lease, mark_sent
-from streams_app.models import Lane, OutboxEvent
+from streams_app.models import OutboxEvent, PartitionCursor
 from streams_app.outbox.ready import ReadyRow
 
 State = OutboxEvent.State
@@ -40,20 +40,20 @@ def unsent_rows(alias: str, stream: str) -> QuerySet[OutboxEvent]:
     return rows.filter(partition=0, position=0)
 
 
-def anchors_of(row: Lane) -> list[Anchor]:
+def anchors_of(row: PartitionCursor) -> list[Anchor]:
     """The oldest and the last entry that some group still needs, if there are any.
 
     Redis loses a head or a tail, so if these two are there, all between are.
     """
-    sent = sent_rows(row.alias, row.stream, row.partition).filter(position__gt=row.mark)
+    sent = sent_rows(row.alias, row.stream, row.partition).filter(position__gt=row.acked_through)
     first = (rows := sent.values_list("position", "event_id")).first()
     return [Anchor(*first), Anchor(*rows.last() or first)] if first else []
 
 
-class PartitionCursor:
+class PartitionWriter:
     """Every write is one statement behind the lease, so a frozen relay holds no database lock."""
 
-    def __init__(self, row: Lane, broker: Broker, lease: HeldLease, token: str) -> None:
+    def __init__(self, row: PartitionCursor, broker: Broker, lease: HeldLease, token: str) -> None:
         self.row = row
         self.token = token
         self.lease = lease
@@ -66,7 +66,7 @@ class PartitionCursor:
 
     @property
     def acked_through(self) -> int:
-        return self.row.mark
+        return self.row.acked_through
 
     def _unconfirmed(self, after: int) -> "QuerySet[OutboxEvent, tuple[int, str]]":
         return self.sent.filter(position__gt=after).values_list("position", "event_id")
@@ -83,7 +83,7 @@ class PartitionCursor:
 
     def _save(self, **values: object) -> None:
         if (
-            not Lane.objects.using(self.alias)
+            not PartitionCursor.objects.using(self.alias)
             .filter(self._leased(), id=self.row.id)
             .update(**values)
         ):
@@ -123,10 +123,9 @@ class PartitionCursor:
 
     def _append(self, rows: Sequence[ReadyRow]) -> int | None:
         # Positions only grow, even if the clock of a new primary is behind.
-        after = max(
-            self.acked_through, self.last.position if self.last else 0, rows[-1].first_position
-        )
-        messages = [(row.message, origin_text(self.token, row.id)) for row in rows]
+        last = self.last.position if self.last else 0
+        after = max(self.acked_through, self.row.starts_after or 0, last, rows[-1].first_position)
+        messages = [(row.as_sent(), origin_text(self.token, row.id)) for row in rows]
         first = self.key.append(messages, self.anchors, after)
         if first is not None:
             self.oldest = self.oldest or Anchor(first, rows[0].message.event_id)
@@ -151,7 +150,7 @@ class PartitionCursor:
         through = min(acknowledged, self.last.position)
         if through < self.oldest.position:
             return
-        self._save(mark=through)
+        self._save(acked_through=through)
         oldest = self._unconfirmed(through).first() if through < self.last.position else None
         self.oldest = oldest and Anchor(*oldest)
         if self.row.has_displaced and self.oldest is None and not self.resend_is_owed():
@@ -200,7 +199,7 @@ class PartitionCursor:
     def take_back(self) -> Iterator[int]:
         """Remove our unconfirmed entries from Redis, and queue them for resending."""
         for anchors in self._unconfirmed_pages():
-            self.key.delete([anchor.position for anchor in anchors])
+            self.key.delete([to_entry_id(anchor.position) for anchor in anchors])
             yield self._queue_for_resending(
                 Q(position__range=(anchors[0].position, anchors[-1].position)), 0
             )

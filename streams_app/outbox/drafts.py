@@ -75,13 +75,12 @@ def to_message(stream: StreamOptions, draft: Draft) -> tuple[Message, Any]:
     if data is NO_DATA:
         raise InvalidEvent("The event has no data. For an empty one, pass {}.")
     if declared is not None:
-        checked = declared.checked(data)
+        is_typed = is_model(data) or name is declared.cls
+        checked, data = declared.checked(data) if is_typed else (declared.load(data), data)
         if business_id is None:
             business_id = declared.select(declared.business_id, checked, "business ID")
         key = declared.select(declared.key, checked, "key") if key is None else key
-        if is_model(data) or name is declared.cls:
-            instance, data = checked, declared.dump(checked)
-        name = declared.name
+        name, instance = declared.name, checked if is_typed else None
     message = new_message(name, data, business_id, key)
     if draft.headers is not None:
         message = message._replace(context=Context(headers=headers.clean(draft.headers)))

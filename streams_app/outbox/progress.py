@@ -6,12 +6,12 @@ from dataclasses import replace
 from streams_app.broker import GroupState, KeyState, StreamKey
 from streams_app.core.declarations import Group
 from streams_app.core.entries import to_entry_id
-from streams_app.core.notes import Note
+from streams_app.core.notes import RedisCheckpoint
 from streams_app.db import catalog, checkpoints, identity
 from streams_app.models import Checkpoint
 
 
-def is_behind(note: Note | None, row: Checkpoint | None, token: str) -> bool:
+def is_behind(note: RedisCheckpoint | None, row: Checkpoint | None, token: str) -> bool:
     """Whether Redis's position rests on outcomes that this database does not have."""
     return note is not None and (
         row is None or note.owner.token != token or note.number > row.number

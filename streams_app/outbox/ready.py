@@ -21,6 +21,9 @@ class ReadyRow(NamedTuple):
     partitions: int
     message: Stored
 
+    def as_sent(self) -> Stored:
+        return self.message.resent(self.first_position) if self.first_position else self.message
+
 
 def next_batch(alias: str, stream: str, token: str | None = None) -> tuple[list[ReadyRow], bool]:
     """Lost rows in first-sent order, or else new and due rows in publish order.
@@ -36,14 +39,18 @@ def next_batch(alias: str, stream: str, token: str | None = None) -> tuple[list[
     lost, unsent, due = by_state[State.LOST], by_state[State.UNSENT], by_state[State.SCHEDULED]
     rows = lost or unsent
     if due and not lost:
-        # A delayed event's time is its due time.
-        rows = list(islice(heapq.merge(unsent, due, key=lambda row: row[8]), BATCH))
+        rows = list(islice(heapq.merge(unsent, due, key=_ready_at), BATCH))
         allowed = still_scheduled(alias, [row[2] for row in due])
         rows = [row for row in rows if row[0] == State.UNSENT or row[2] in allowed]
     rows = _with_large_payloads(alias, rows)
     make = Stored._make
     batch = [ReadyRow(row[2], row[1] if lost else 0, row[3], make(row[4:13])) for row in rows]
     return batch, bool(batch) and (len(selected) > len(batch) or len(batch) == BATCH)
+
+
+def _ready_at(row: Any) -> int:
+    """By the database's clock: when a delayed event came due, or another was published."""
+    return row[1] if row[0] == State.SCHEDULED else row[14]
 
 
 def _with_large_payloads(alias: str, rows: list[Any]) -> list[Any]:
@@ -61,5 +68,5 @@ def _with_large_payloads(alias: str, rows: list[Any]) -> list[Any]:
     }
     for index in large:
         row, (data, previous, attributes) = rows[index], by_id[rows[index][2]]
-        rows[index] = (*row[:9], data, previous, row[11], attributes or "", row[13])
+        rows[index] = (*row[:9], data, previous, row[11], attributes or "", *row[13:])
     return rows

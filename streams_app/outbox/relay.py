@@ -16,7 +16,7 @@ from streams_app.db.errors import DATABASE_ERRORS, is_lock_error, refuse_if_setu
 from streams_app.db.leases import RELAY, HeldLease
 from streams_app.db.sqlite import is_busy
 from streams_app.errors import BrokerError, BrokerFull, BrokerUnavailable
-from streams_app.models import Lane
+from streams_app.models import PartitionCursor
 from streams_app.outbox import backlog
 from streams_app.outbox.cursor import LeaseLost
 from streams_app.outbox.sender import AtHome, StreamSender
@@ -107,7 +107,11 @@ class Relay:
             return True
         self.leading, self.senders, self._poll_at = False, {}, 0.0
         if self.lease.acquire():
-            streams = Lane.objects.using(self.alias).values_list("stream", flat=True).distinct()
+            streams = (
+                PartitionCursor.objects.using(self.alias)
+                .values_list("stream", flat=True)
+                .distinct()
+            )
             self.senders = {name: self._sender(name) for name in streams}
             self.leading, self._told, self._backlog = True, {}, backlog.Backlog(self.lease)
         return self.leading

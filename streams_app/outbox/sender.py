@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from django.db.models import Q
 
 from streams_app import signals
-from streams_app.broker import Broker
+from streams_app.broker import Broker, StreamKey
 from streams_app.core.declarations import registry
 from streams_app.core.entries import to_position
 from streams_app.core.hashing import partition_numbers, partition_of
@@ -19,9 +19,9 @@ from streams_app.db.leases import HeldLease
 from streams_app.db.outbox import holds_relay_lease
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import BrokerFull
-from streams_app.models import Lane
+from streams_app.models import PartitionCursor
 from streams_app.outbox import ready
-from streams_app.outbox.cursor import LeaseLost, PartitionCursor
+from streams_app.outbox.cursor import LeaseLost, PartitionWriter
 from streams_app.outbox.progress import Progress, learn_groups
 from streams_app.outbox.ready import ReadyRow
 
@@ -42,7 +42,7 @@ class StreamSender:
         self.lease = lease
         self.outage = Outage(f"The relay for stream {stream}")
         self.resume_at = 0.0
-        self._rows = Lane.objects.using(lease.alias).filter(stream=stream)
+        self._rows = PartitionCursor.objects.using(lease.alias).filter(stream=stream)
         self._lost_at = -REPEATED_LOSS_WITHIN
         self._loss_pause = 0.0
         self._checked_settled_at = 0.0
@@ -63,7 +63,7 @@ class StreamSender:
     def _load_cursors(self) -> None:
         rows, token = list(self._rows.order_by("generation")), identity.token_of(self.lease.alias)
         self.cursors = {
-            r.partition: PartitionCursor(r, self.broker, self.lease, token) for r in rows
+            r.partition: PartitionWriter(r, self.broker, self.lease, token) for r in rows
         }
         self.generation = rows[-1].generation if rows else 0
         self.partitions = rows[-1].partitions if self.generation else None
@@ -137,7 +137,7 @@ class StreamSender:
                 true_state = progress.corrected(cursor.row.partition, state)
                 cursor.advance(true_state, known, redis_is_full=redis_is_full)
 
-    def _recover(self, cursors: list[PartitionCursor]) -> Iterator[int]:
+    def _recover(self, cursors: list[PartitionWriter]) -> Iterator[int]:
         for cursor in cursors:
             count, was_settled = 0, cursor.oldest is None
             for marked in cursor.mark_lost():
@@ -146,7 +146,7 @@ class StreamSender:
             if count or was_settled:  # Otherwise the entry was erased, with its row.
                 self._report_loss(cursor, count)
 
-    def _report_loss(self, cursor: PartitionCursor, count: int) -> None:
+    def _report_loss(self, cursor: PartitionWriter, count: int) -> None:
         now = time.monotonic()
         # Partitions that go missing in the same instant are one loss.
         if now - self._lost_at > REPEATED_LOSS_WITHIN:
@@ -187,6 +187,12 @@ class StreamSender:
             yield from cursor.take_back()
         self._change_layout(partitions)
 
+    def _highest_position(self, new: list[int]) -> int:
+        """So that positions rise across a change of layout, whatever each node's clock says."""
+        states = [StreamKey(self.broker, self.stream, n).inspect() for n in {*new, *self.cursors}]
+        marks = [cursor.acked_through for cursor in self.cursors.values()]
+        return max([*marks, *(to_position(state.last_id) for state in states)])
+
     def _change_layout(self, partitions: int) -> bool:
         groups = self._groups()
         if not groups and any(cursor.oldest for cursor in self.cursors.values()):
@@ -204,12 +210,15 @@ class StreamSender:
         with self.at_home():
             catalog.record_stream(registry.options_of(self.stream), partitions)
         numbers = partition_numbers(partitions)
-        new = [Lane(stream=self.stream, partition=n, partitions=partitions) for n in numbers]
+        new = [
+            PartitionCursor(stream=self.stream, partition=n, partitions=partitions) for n in numbers
+        ]
         with guarded_transaction(self.lease.alias):
             self._rows.bulk_create(new, ignore_conflicts=True)
         leased = Q(holds_relay_lease(self.lease.alias, self.lease.token))
         chosen = self._rows.filter(leased, partition__in=numbers)
-        if not chosen.update(partitions=partitions, generation=self.generation + 1):
+        layout = {"partitions": partitions, "generation": self.generation + 1}
+        if not chosen.update(**layout, starts_after=self._highest_position(numbers)):
             raise LeaseLost
         if self.partitions is not None:
             logger.info("Stream %s now has %d partitions", self.stream, partitions)

@@ -32,8 +32,6 @@ _TEXTS = itemgetter(*map(Stored._fields.index, ["data", "previous", "attributes"
 
 handler_alias: ContextVar[str | None] = ContextVar("streams_app_handler_alias", default=None)
 """Set while a handler runs, so that what it publishes joins its transaction."""
-handler_published: ContextVar[set[str] | None] = ContextVar("streams_app_published", default=None)
-"""The streams that the running handler has published to, on any database."""
 
 
 def _has_transaction(connection: Any) -> bool:
@@ -159,16 +157,14 @@ def store(
     *,
     is_last: bool = False,
 ) -> None:
-    now, name, partitions, rows = clock.now(), stream.name, stream.partitions, []
+    name, partitions, rows = stream.name, stream.partitions, []
     for message in messages:
         key, business_id = message.key, message.business_id
         key_hash = hash64(key)
         business_hash = key_hash if business_id == key else hash64(business_id)
         own = _NO_CONTEXT_COLUMNS if message.context is NO_CONTEXT else _context_columns(message)
         place = (_SCHEDULED, 0, message.time) if message.id in scheduled else (_UNSENT, 0, 0)
-        rows.append(message[:7] + own + (name, now, partitions, key_hash, business_hash) + place)
-    if (published := handler_published.get()) is not None:
-        published.add(stream.name)
+        rows.append(message[:7] + own + (name, partitions, key_hash, business_hash) + place)
     connection = connections[alias]
     if len(rows) > 1:
         limits = {"most_items": ROWS_PER_STATEMENT, "most_bytes": BYTES_PER_STATEMENT}

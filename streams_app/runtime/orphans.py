@@ -3,14 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from django.db.models import Q
-
 from streams_app.broker import Broker, GroupReader
-from streams_app.conf import get_settings
-from streams_app.consumer import key_queue
+from streams_app.consumer.stored.claims import expire_claims_of
 from streams_app.core.declarations import Group
 from streams_app.db.aliases import home_alias
-from streams_app.db.clock import DatabaseNow
 from streams_app.db.leases import WORKER_PREFIX, dead_workers_here
 from streams_app.errors import BrokerError, BrokerUnavailable
 from streams_app.runtime import naming
@@ -30,26 +26,13 @@ def release(own_name: str, groups: Sequence[Group], instructions: Instructions) 
     leases = [lease for lease in map(naming.lease_on, dead) if lease.acquire()]
     names = {own_name, *map(naming.worker_name, leases)}
     for group in groups:
-        _expire_claims(group, names)
+        expire_claims_of(group, names)
     with Broker() as broker, suppress(BrokerUnavailable):
         for group in groups:
             for partition in instructions.partitions(group):
                 _release_entries(broker, group, partition, names)
     for lease in leases:
         lease.release()
-
-
-def _expire_claims(group: Group, names: set[str]) -> None:
-    rows = key_queue.rows_on(group.options.using).filter(
-        stream=group.stream.name, group=group.stored_name
-    )
-    # A claim's due time is its expiry, so the index on due times finds them in any backlog.
-    expiring = (DatabaseNow(), DatabaseNow(get_settings().claim_after + 1))
-    waiting = rows.filter(due_at__range=expiring).exclude(run="")
-    for name in names:
-        theirs = Q(owner=name) | Q(owner__startswith=f"{name}#")
-        if ids := list(waiting.filter(theirs).values_list("id", flat=True)):
-            waiting.filter(theirs, id__in=ids).update(due_at=DatabaseNow())
 
 
 def _release_entries(broker: Broker, group: Group, partition: int, names: set[str]) -> None:

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from streams_app.consumer.user_code import Abandoned
+from streams_app.core.callbacks import noop
 from streams_app.core.outages import Outage, current_traceback, describe
 from streams_app.db.connections import close_connections
 from streams_app.db.errors import DATABASE_ERRORS, refuse_if_setup_error
 from streams_app.db.sqlite import is_busy
-from streams_app.errors import BrokerError, Refused
+from streams_app.errors import Abandoned, BrokerError, Refused
 
 logger = logging.getLogger("streams_app")
 
@@ -25,8 +25,8 @@ class Task(threading.Thread):
         step: Callable[[], bool],
         stop: threading.Event,
         *,
-        interrupted: Callable[[BaseException], object] = id,
-        finish: Callable[[], object] = tuple,
+        interrupted: Callable[[BaseException], object] = noop,
+        finish: Callable[[], object] = noop,
         within: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`step` returns whether it found work."""

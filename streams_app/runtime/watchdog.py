@@ -4,7 +4,6 @@ A thread cannot always be stopped, so its process has to end. The other handlers
 """
 
 import asyncio
-import ctypes
 import logging
 import sys
 import threading
@@ -20,7 +19,8 @@ from streams_app.consumer.completer import Completer
 from streams_app.consumer.consumer import Consumer
 from streams_app.consumer.failure import Failure
 from streams_app.consumer.outcome import retrying
-from streams_app.consumer.user_code import Abandoned, Call, Caller
+from streams_app.consumer.user_code import Call, Caller
+from streams_app.core.deadline import interrupt
 from streams_app.db.errors import DATABASE_ERRORS
 from streams_app.errors import BrokerError, GroupChanged, HandlerTimeout
 from streams_app.runtime.connections import ConnectionPool
@@ -81,7 +81,7 @@ class Watchdog:
         text = "%s Its process ends once other handlers finish. It was here:\n%s"
         _in_background(logger.critical, text, error, failure.traceback)
         if call.task and loop.thread and asyncio.current_task(loop.loop) is call.task:
-            _interrupt(loop.thread)
+            interrupt(loop.thread)
             for neighbour, other in self.calls():
                 if other.awaitable is not None:
                     self._abandon(neighbour, other, None, started=other.task is not None)
@@ -101,7 +101,7 @@ class Watchdog:
         self, consumer: Consumer, call: Call, failure: Failure | None, started: bool
     ) -> None:
         # Its event will run again elsewhere, so it must neither go on nor keep its locks.
-        _interrupt(call.thread)
+        interrupt(call.thread)
         call.thread.join(_TIME_TO_UNWIND)
         try_briefly(self.pool.cut_off, call.thread.ident)
         # In a batch or in `on_dead` the culprit is unclear. Running alone will show it.
@@ -109,14 +109,6 @@ class Watchdog:
             try_briefly(_record, consumer, call, failure)
         try_briefly(_release_claims, consumer, call, started)
         try_briefly(_release_entries, consumer, call, started)
-        try_briefly(consumer.intake.in_flight.send_signals)
-
-
-def _interrupt(thread: threading.Thread) -> None:
-    """Raise `Abandoned` in it, as soon as it is back in Python code."""
-    if thread.is_alive() and thread.ident:
-        raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-        raise_in(ctypes.c_ulong(thread.ident), ctypes.py_object(Abandoned))
 
 
 def _frames(call: Call) -> list[tuple[FrameType, int]]:
@@ -140,7 +132,6 @@ def _record(consumer: Consumer, call: Call, failure: Failure) -> None:
         suppress(GroupChanged, *DATABASE_ERRORS),
         pool.borrow(consumer.alias),
     ):
-        consumer.intake.in_flight.commit()  # The events before it may not be flushed yet.
         Completer(Caller(consumer.alias), consumer.name).complete(
             consumer.gate.review(outcome), source
         )

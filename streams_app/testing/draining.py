@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -17,16 +17,17 @@ from django.test import TestCase
 from django.utils.encoding import force_bytes
 
 from streams_app.conf import get_settings
-from streams_app.consumer import event_loop, key_queue
-from streams_app.consumer.claims import Claims
+from streams_app.consumer import event_loop
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.gate import Gate
 from streams_app.consumer.loop import Loop
 from streams_app.consumer.outboxes import Outboxes
 from streams_app.consumer.outcome import Kind
-from streams_app.consumer.parking import NEVER
 from streams_app.consumer.report import SIGNALS
 from streams_app.consumer.source import Source
+from streams_app.consumer.stored import queues
+from streams_app.consumer.stored.claims import Claims
+from streams_app.consumer.stored.transitions import Move, amend, move, rows_on
 from streams_app.consumer.user_code import Call, Caller, OwnWrites
 from streams_app.core import clock
 from streams_app.core.declarations import MAX_BATCH, Group, registry
@@ -35,7 +36,7 @@ from streams_app.core.hashing import UNPARTITIONED
 from streams_app.db import catalog
 from streams_app.db.clock import DatabaseNow, database_now
 from streams_app.event import Event
-from streams_app.models import FailedEvent, OutboxEvent
+from streams_app.models import OutboxEvent, StoredEvent
 from streams_app.outbox import backlog, ready
 from streams_app.stream import Stream
 from streams_app.testing.assertions import usable_aliases
@@ -92,8 +93,8 @@ class _NothingPending:
     def still_pending(self, partition: int, ids: Sequence[str]) -> set[str]:
         return set()
 
-    def has_pending_key(self, key: bytes) -> bool:
-        return False
+    def pending_of(self, keys: Collection[bytes]) -> dict[bytes, set[tuple[int, str]]]:
+        return {}
 
 
 class _Drain:
@@ -123,7 +124,7 @@ class _Drain:
         for group in registry.groups():
             for _ in range(self.copies if group.stream.name == stream else 0):
                 for start in range(0, len(entries), MAX_BATCH):
-                    deliveries = [Delivery(group, e) for e in entries[start : start + MAX_BATCH]]
+                    deliveries = Delivery.all_of(group, entries[start : start + MAX_BATCH])
                     self._loop(group).run_round(Source(deliveries))
 
     def _send(self) -> bool:
@@ -144,8 +145,7 @@ class _Drain:
         return sent
 
     def _waiting(self, alias: str) -> Any:
-        rows = key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING)
-        return rows.filter(due_at__lt=NEVER).exclude(waits_for=FailedEvent.Wait.NEWER_WORKER)
+        return rows_on(alias).exclude(due_at=None).exclude(waits_for=StoredEvent.Wait.NEWER_WORKER)
 
     def _run_key_queues(self) -> tuple[bool, float]:
         """Return whether anything ran, and the seconds until a gate next lets an event through."""
@@ -156,7 +156,8 @@ class _Drain:
             wait = min(wait, next_start, next_probe if self._probes_left > 0 else math.inf)
             if self.retries:
                 own = self._waiting(group.options.using).filter(stream=group.stream.name)
-                own.filter(group=group.stored_name, waits_for=None).update(due_at=0)
+                own = own.filter(group=group.stored_name, waits_for=None)
+                move(own, Move.RESCHEDULE, due_at=F("created_at"))
             ran |= loop.run_round(claims) or claims.next_due <= 0
             self._probes_left -= next_probe < math.inf
         return ran, wait
@@ -180,16 +181,17 @@ class _Drain:
 
         for alias in self.aliases:
             self._scheduled(alias).update(**earlier("position"))
-            self._waiting(alias).filter(due_at__gt=DatabaseNow()).update(**earlier("due_at"))
-            waiting = key_queue.rows_on(alias).filter(state=FailedEvent.State.WAITING)
-            waiting.update(**earlier("created_at", "updated_at"))
+            later = self._waiting(alias).filter(due_at__gt=DatabaseNow())
+            move(later, Move.RESCHEDULE, **earlier("due_at"))
+            waiting = rows_on(alias).filter(state=StoredEvent.State.WAITING)
+            amend(waiting, **earlier("created_at", "updated_at", "waiting_since"))
         catalog.handler_states().update(**earlier("started_at", "opened_at", "next_probe_at"))
 
     def run(self, skip: int) -> None:
         if self.retries:
             catalog.handler_states().exclude(opened_at=None).update(next_probe_at=DatabaseNow())
         for group in self.groups:
-            key_queue.hurry_for_new_code(group.options.using, *group.stored_as)
+            queues.hurry_for_new_code(group.options.using, *group.stored_as)
         rounds, ticking = 0, None
         while (rounds := rounds + 1) <= MOST_ROUNDS:
             sent = self._send()

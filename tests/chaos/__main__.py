@@ -25,7 +25,6 @@ RUNS = {
     "no-ordering": ({**SABOTAGED, "only": LOSSES, "sabotage": "ordering"}, "out of order"),
     "no-recovery": ({**SABOTAGED, "only": LOSSES, "sabotage": "recovery"}, "lost"),
     "no-rewind": ({**SABOTAGED, "only": RESTORES, "sabotage": "checkpoints"}, "lost"),
-    "no-flush": ({**CRASHES, "sabotage": "flush"}, "early checkpoints"),
     "long": ({"events": 1_000_000, "fault_count": 1000, "more_quick": 4}, None),
 }
 

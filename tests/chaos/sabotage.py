@@ -1,14 +1,11 @@
 """Switch one guarantee off, to show that the checker notices."""
 
-from django.db import connections, transaction
-
 from streams_app.broker import StreamKey
 from streams_app.consumer import dedup as dedup_rows
-from streams_app.consumer import key_queue
 from streams_app.consumer.ordering import Order, PendingAhead
 from streams_app.consumer.restore import Restorer
-from streams_app.db import checkpoints as checkpoint_rows
-from streams_app.outbox.cursor import PartitionCursor
+from streams_app.consumer.stored import queues
+from streams_app.outbox.cursor import PartitionWriter
 from streams_app.runtime.leader.audit_groups import Auditor
 
 
@@ -17,9 +14,9 @@ def dedup():
 
 
 def ordering():
-    find = key_queue.find
+    find = queues.find
     PendingAhead.order = lambda self, held, summary, enough: Order(held[:enough], [])
-    key_queue.find = lambda deliveries: (find(deliveries)[0], set())
+    queues.find = lambda deliveries: (find(deliveries)[0], set())
 
 
 def _no_repairs():
@@ -28,8 +25,8 @@ def _no_repairs():
 
 def recovery():
     _no_repairs()
-    PartitionCursor.anchors = []
-    PartitionCursor.inspect = lambda self: self.key.inspect()
+    PartitionWriter.anchors = []
+    PartitionWriter.inspect = lambda self: self.key.inspect()
     Restorer.close_gaps = lambda self, *arguments: True
 
 
@@ -41,14 +38,3 @@ def checkpoints():
         return begin_term(key, group, seen, note, None if seen else start)
 
     StreamKey.begin_term = never_rewind
-
-
-def flush():
-    commit = checkpoint_rows.commit
-
-    def commit_lazily(alias, *arguments):
-        with transaction.atomic(using=alias), connections[alias].cursor() as cursor:
-            cursor.execute("SET LOCAL synchronous_commit = off")
-            return commit(alias, *arguments)
-
-    checkpoint_rows.commit = commit_lazily

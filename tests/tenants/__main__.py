@@ -29,9 +29,10 @@ def main():
     from django_tenants.utils import schema_context
 
     from streams_app import Stream
+    from streams_app.db.clock import DatabaseNow
     from tests.tenants.models import Customer
 
-    stream, tenants = Stream("s"), ["acme", "zenith"]
+    stream, tenants = Stream("s", keys_per_tenant=True), ["acme", "zenith"]
     stream.track(User, fields=["username", "email"], key="username")
     stream.handler("reminder", group="g")(lambda event: Group.objects.create(name="reminder"))
 
@@ -48,7 +49,7 @@ def main():
             stream.publish("reminder", {}, business_id=1, key="invoice 1", delay=3600)
     with schema_context("acme"):
         assert stream.cancel("reminder", 1)
-    django.apps.apps.get_model("streams_app.ScheduledEvent").objects.update(position=0)
+    django.apps.apps.get_model("streams_app.ScheduledEvent").objects.update(position=DatabaseNow())
     call_command("stream_consume", "--burst")
     found = {}
     for name in tenants:

@@ -1,10 +1,11 @@
 import json
+from dataclasses import asdict
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
 from streams_app.audit.full import GroupAudit, audit_group
-from streams_app.audit.ledger import Verdict
+from streams_app.audit.ledger import COLUMNS, HOLES
 from streams_app.audit.tracked_rows import DIFFERENCES, ModelAudit, audit_model
 from streams_app.broker import Broker
 from streams_app.core.declarations import registry
@@ -14,6 +15,7 @@ from streams_app.management.base import StreamsCommand
 from streams_app.operations.actions import Action
 from streams_app.tracking.links import trackers
 
+_EVENT = "{type} {business_id}, of key {key}"
 _ROW_VERDICTS = ("same", "without_event", *DIFFERENCES)
 
 
@@ -22,7 +24,7 @@ def _headings(*names: str) -> list[str]:
 
 
 class Command(StreamsCommand):
-    help = "Account for every event in the outbox, in every group. Exit with 1 if one is missing."
+    help = "Account for every event in every group. Exit with 1 if one is missing or out of order."
 
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
@@ -49,8 +51,9 @@ class Command(StreamsCommand):
             for t in trackers
             if options["models"]
         ]
-        found = sum(group.counts[Verdict.HOLE] for group in groups)
+        found = sum(group.counts[HOLES] for group in groups)
         found += sum(model.counts[kind] for model in models for kind in DIFFERENCES)
+        disordered = sum(group.order.keys_out_of_order for group in groups)
         if action:
             action.add(found)
         if options["json"]:
@@ -58,12 +61,17 @@ class Command(StreamsCommand):
         else:
             self._print_groups(groups)
             self._print_models(models)
-            if repairs or not found:
-                self.stdout.write(
-                    f"Repaired {found:,}." if found else "Everything is accounted for."
-                )
+            if found and repairs:
+                self.stdout.write(f"Repaired {found:,}.")
+            elif not found and not disordered:
+                self.stdout.write("Everything is accounted for.")
         if found and not repairs:
             raise CommandError(f"{found:,} unaccounted for. Run this again with --repair.")
+        if disordered:
+            raise CommandError(
+                f"Keys with events out of order: {disordered:,}. `stream_replay --reapply` puts "
+                "each back on its newest event."
+            )
 
     def _print_json(
         self, groups: list[GroupAudit], models: list[ModelAudit], found: int, repaired: bool
@@ -71,12 +79,14 @@ class Command(StreamsCommand):
         report = {
             "unaccounted": 0 if repaired else found,
             "repaired": found if repaired else 0,
+            "keys_out_of_order": sum(group.order.keys_out_of_order for group in groups),
             "groups": [
                 {
                     "stream": g.group.stream.name,
                     "group": g.group.name,
-                    **{kind: g.counts[kind] for kind in Verdict},
+                    **{kind: g.counts[kind] for kind in COLUMNS},
                     "examples": g.examples,
+                    "order": asdict(g.order),
                 }
                 for g in groups
             ],
@@ -94,12 +104,22 @@ class Command(StreamsCommand):
         self.stdout.write(json.dumps(report, indent=2))
 
     def _print_groups(self, groups: list[GroupAudit]) -> None:
-        rows = [(str(g.group), *(g.counts[kind] for kind in Verdict)) for g in groups]
-        self.table(_headings("group", *Verdict), rows)
+        rows = [
+            (str(g.group), *(g.counts[kind] for kind in COLUMNS), g.order.keys_out_of_order)
+            for g in groups
+        ]
+        self.table(_headings("group", *COLUMNS, "keys out of order"), rows)
         for audit in groups:
-            for hole in audit.examples:
-                event = "{type} {business_id}, of key {key}".format(**hole)
-                self.stdout.write(printable(f"{audit.group} has no outcome for {event}."))
+            lines = [f"has no outcome for {_EVENT.format(**hole)}" for hole in audit.examples]
+            late = [_EVENT.format(**event) for event in audit.order.examples]
+            lines += [f"applied {event}, after a later event of that key" for event in late]
+            if count := audit.order.late_by_choice:
+                lines.append(f"applied {count:,} after later ones, as an operator asked")
+            lines += [f"was not checked for order: {what}" for what in audit.order.not_covered]
+            for line in lines:
+                self.stdout.write(printable(f"{audit.group} {line}."))
+        if groups:
+            self.stdout.write("Order is that of first applications; a reapply leaves no record.")
 
     def _print_models(self, models: list[ModelAudit]) -> None:
         if models:

@@ -3,7 +3,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from streams_app.consumer.overtaking import overtaken
+from streams_app.consumer.stored.overtaking import overtaken
 from streams_app.core.declarations import matches, registry
 from streams_app.core.masking import mask
 from streams_app.core.text import printable, shorten, suggest
@@ -159,7 +159,7 @@ class Command(StreamsCommand):
             errors = payloads.Errors(row.error, row.traceback, row.attempt_history())
         record["error"] = errors.error
         record["group"] = registry.shown_name(row.stream, row.group)
-        record |= {"snoozes": row.snoozes or 0, "holds_key": row.line is not None}
+        record |= {"snoozes": row.snoozes or 0, "holds_key": row.active_queue is not None}
         record |= {"database": row._state.db, "time": row.updated_at.isoformat()}
         record["data"] = reveal(payloads.content(row.stream, row.entry()))
         record["previous"] = reveal(payloads.previous(row.stream, row.entry()))

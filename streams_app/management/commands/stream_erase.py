@@ -33,6 +33,7 @@ class Command(StreamsCommand):
                 raise Refused(f"Tenants have this key ({named}). Choose one with --tenant.")
             dry_run, force = options["dry_run"], options["force"]
             found = eraser.find() if dry_run else eraser.erase(self.actor, force=force)
+            lingering = [] if dry_run or (found.unapplied and not force) else eraser.purge()
         if unapplied := list(found.unapplied.values()):
             self.table(("NOT APPLIED BY", "TYPE", "EVENT ID", "STATE"), unapplied[:_MOST_LISTED])
             self.stdout.write(f"{len(unapplied):,} in all.")
@@ -45,3 +46,9 @@ class Command(StreamsCommand):
             )
         else:
             self.stdout.write("Nothing is stored under this key. It must match exactly, case too.")
+        if lingering:
+            self.stdout.write(
+                f"The bytes have not left Redis's memory yet, in {', '.join(lingering)}: a group "
+                "still needs entries that share their place there. Housekeeping frees them as "
+                "soon as none does. Run this again to see whether it has."
+            )

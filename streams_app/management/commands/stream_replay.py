@@ -3,6 +3,7 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from streams_app.broker import Broker
+from streams_app.consumer.stored.requeue import HANDLED, NOT_SUBSCRIBED, OVERTAKEN, QUEUED, Request
 from streams_app.errors import Refused
 from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand
@@ -20,6 +21,11 @@ class Command(StreamsCommand):
         add("--since", required=True, type=arguments.start_time, help="Such as 2h, or 2027-01-31.")
         add("--until", type=arguments.end_time, help="Default: now.")
         add("--reapply", action="store_true", help="Apply even what was already processed.")
+        add(
+            "--out-of-order",
+            action="store_true",
+            help="Also those that would leave their key on an older event.",
+        )
         add("--dry-run", action="store_true", help="Say what would happen.")
 
     def run(self, **options: Any) -> None:
@@ -28,19 +34,22 @@ class Command(StreamsCommand):
         )
         if options["until"] and options["until"] < options["since"]:
             raise Refused("--until is earlier than --since.")
+        names = ("reapply", "until", "out_of_order", "dry_run")
+        request = Request(**{name: options[name] for name in names})
         with Broker() as broker:
             counts = replay_range(
-                broker,
-                group,
-                options["since"],
-                options["until"],
-                self.actor,
-                reapply=options["reapply"],
-                dry_run=options["dry_run"],
-                progress=self.progress(),
+                broker, group, options["since"], request, self.actor, self.progress()
             )
         self.stdout.write(
-            f"{'Would queue' if options['dry_run'] else 'Queued'} {counts.queued:,} for {group}; "
-            f"skipped {counts.already_handled:,} already handled "
-            f"and {counts.not_subscribed:,} not subscribed."
+            f"{'Would queue' if request.dry_run else 'Queued'} {counts[QUEUED]:,} for {group}; "
+            f"skipped {counts[HANDLED]:,} already handled "
+            f"and {counts[NOT_SUBSCRIBED]:,} not subscribed."
         )
+        if counts[OVERTAKEN]:
+            advice = "Leave out --until" if request.until else ""
+            advice += "" if request.reapply else f"{' and pass' if advice else 'Pass'} --reapply"
+            advice += " to apply those again too, or pass" if advice else "Pass"
+            self.stderr.write(
+                f"Left {counts[OVERTAKEN]:,}. Later events of the same key were already applied. "
+                f"{advice} --out-of-order to queue them all the same."
+            )

@@ -43,7 +43,7 @@ class Auditor:
         positions, checked, more = record.get().positions, 0, False
         for ledger in ledgers(self.broker, group, aliases):
             state, after = states.get(ledger.cursor.partition), positions.get(ledger.name, 0)
-            if state and after < max(to_position(state.last_id), ledger.cursor.mark):
+            if state and after < max(to_position(state.last_id), ledger.cursor.acked_through):
                 count, stopped = self._follow(ledger, positions, deadline)
                 checked += count
                 if more := stopped:

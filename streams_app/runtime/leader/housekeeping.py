@@ -19,8 +19,9 @@ from streams_app.db.aliases import candidate_aliases, home_alias, outbox_aliases
 from streams_app.db.errors import DATABASE_ERRORS, refuse_if_setup_error
 from streams_app.db.sqlite import is_busy
 from streams_app.errors import BrokerError, BrokerUnavailable
-from streams_app.models import Lane, StreamRecord
+from streams_app.models import PartitionCursor, StreamRecord
 from streams_app.outbox.progress import Progress, learn_groups
+from streams_app.outbox.purge import purge
 from streams_app.runtime.leader import prune_dedup, prune_outbox, prune_records, trim_stream
 from streams_app.runtime.leader.audit_groups import Auditor
 from streams_app.runtime.leader.batches import BATCH
@@ -107,10 +108,13 @@ class Housekeeper:
             Progress(registry.groups_of(stream), partitions),
         )
         states = {key.partition: progress.corrected(key.partition, s) for key, s in keys.items()}
-        cursors = [c for a in self._aliases for c in Lane.objects.using(a).filter(stream=stream)]
+        cursors = [
+            c for a in self._aliases for c in PartitionCursor.objects.using(a).filter(stream=stream)
+        ]
         more = []
         for key, state in keys.items():
             prune_records.remove_consumers(stream, key, state, workers)
+            purge(stream, key, self._aliases)
             own = [cursor for cursor in cursors if cursor.partition == key.partition]
             more.append(self._trim(record, key, states[key.partition], groups, own))
         audits = [
@@ -143,7 +147,7 @@ class Housekeeper:
         key: StreamKey,
         state: KeyState,
         groups: set[str],
-        cursors: list[Lane],
+        cursors: list[PartitionCursor],
     ) -> bool:
         trimmed = trim_stream.trim(key, state, record, groups, cursors, self._memory)
         if trimmed and self._memory:

@@ -12,14 +12,14 @@ from streams_app.core import clock, codec
 from streams_app.core.declarations import registry
 from streams_app.core.entries import id_instant, to_entry_id, to_position
 from streams_app.errors import InvalidEvent
-from streams_app.models import FailedEvent, Lane, ProcessedEvent
+from streams_app.models import PartitionCursor, ProcessedEvent, StoredEvent
 from streams_app.outbox.cursor import lost_rows, sent_rows, unsent_rows
 from streams_app.outbox.progress import Progress
 from streams_app.runtime.leader.batches import delete
 
 CLOCK_SKEW = 3600 * clock.SECOND
-State = FailedEvent.State
-Audited = Sequence[tuple[Lane, int]]
+State = StoredEvent.State
+Audited = Sequence[tuple[PartitionCursor, int]]
 """Each cursor, with the position up to which every group is audited."""
 
 
@@ -34,7 +34,7 @@ def _expired(stream: str, alias: str, limit: int, audited_until: int) -> "Iterat
         # `__in` keeps a comparison in the SQL, which SQLite and MySQL need for the index.
         kind = processed.filter(generated_id__in=[generated])
         yield kind.filter(processed_at__lt=min(limit, cutoff))
-    decided = FailedEvent.objects.using(alias).filter(
+    decided = StoredEvent.objects.using(alias).filter(
         state__in=[State.RESOLVED, State.DISCARDED], stream=stream
     )
     yield decided.filter(updated_at__lt=min(limit, clock.ago(settings.keep_processed)))

@@ -7,7 +7,7 @@ from streams_app.broker import Broker, KeyState, StreamKey, server
 from streams_app.conf import get_settings
 from streams_app.core.clock import ago
 from streams_app.core.entries import position_at
-from streams_app.models import Lane, StreamRecord
+from streams_app.models import PartitionCursor, StreamRecord
 from streams_app.outbox.cursor import anchors_of
 
 SHORT_ABOVE = 0.8
@@ -34,7 +34,7 @@ def trim(
     state: KeyState,
     record: StreamRecord,
     groups: set[str],
-    cursors: Sequence[Lane],
+    cursors: Sequence[PartitionCursor],
     memory: Memory,
 ) -> int:
     """Return how many went. `state` has each group where its database is."""
@@ -47,10 +47,13 @@ def trim(
         expired = max(position_at(ago(get_settings().keep_outbox)), aged)
         # Only our own entries can be had again, from the outbox.
         gives_way = memory is Memory.FULL and cursors
-        through, keep = max(expired, min(c.mark for c in cursors)) if gives_way else expired, 0
+        through, keep = (
+            max(expired, min(c.acked_through for c in cursors)) if gives_way else expired,
+            0,
+        )
     if through < state.head:
         return 0
     # The relay would take a trimmed entry beyond its cursor for a loss.
-    through = min([through, *(cursor.mark for cursor in cursors if anchors_of(cursor))])
+    through = min([through, *(cursor.acked_through for cursor in cursors if anchors_of(cursor))])
     too_old = key.trim(min(through, aged), None, groups) if aged >= state.head else 0
     return too_old + key.trim(through, keep, groups)

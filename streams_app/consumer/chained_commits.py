@@ -1,20 +1,16 @@
-"""Commit a quick handler's transaction without waiting for the disk.
-
-The next checkpoint waits once for all of them, and proves that they are still there. Where it can,
-a commit also begins the next event's transaction, which saves a round trip.
-"""
+"""Send a handler's COMMIT together with the next event's dedup row, which saves a round trip."""
 
 from contextlib import ExitStack
 from typing import Any
 
 from streams_app.consumer import dedup
 from streams_app.consumer.delivery import Run
-from streams_app.db.dialect import Lazy
+from streams_app.db.dialect import Chain
 from streams_app.db.dialects import dialect_of
 from streams_app.db.transactions import may_commit_directly
 
 
-class LazyCommits:
+class ChainedCommits:
     """One thread's.
 
     Between two chained events Django's `atomic` block stays open, as the transaction is. So
@@ -22,20 +18,19 @@ class LazyCommits:
     """
 
     def __init__(self) -> None:
-        self.last = Lazy.NO
-        """How the latest run was committed."""
         self._begun: tuple[Run, ExitStack, Any] | None = None
 
-    def commit(self, connection: Any, block: ExitStack, following: Run | None) -> bool:
+    def commit(self, connection: Any, block: ExitStack, following: Run) -> bool:
         """`block` is the open `atomic`. Return False if the commit is left to its end."""
-        ahead = dedup.ahead(following) if following and may_commit_directly() else None
-        self.last = dialect_of(connection).commit_lazily(connection, ahead)
-        if following and self.last is Lazy.CHAINED:
+        if not may_commit_directly() or (ahead := dedup.ahead(following)) is None:
+            return False
+        result = dialect_of(connection).commit_and_chain(connection, ahead)
+        if result is Chain.BEGUN:
             connection.run_on_commit = []
             self._begun = (following, block.pop_all(), connection)
-        elif self.last is Lazy.NOT_CHAINED:
+        elif result is Chain.NOT_BEGUN:
             connection.set_rollback(True)
-        return self.last in (Lazy.COMMITTED, Lazy.CHAINED, Lazy.NOT_CHAINED)
+        return result is not Chain.UNSUPPORTED
 
     def has_begun(self, run: Run) -> bool:
         return self._begun is not None and self._begun[0] is run

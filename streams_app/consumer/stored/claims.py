@@ -6,24 +6,31 @@ therefore proves that its process died.
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
-from typing import Any, Protocol
+from typing import Any
 
-from django.db import connections
-from django.db.models import F, QuerySet
+from django.db.models import F, Q
 
 from streams_app.conf import get_settings
-from streams_app.consumer import key_queue
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
 from streams_app.consumer.held import Held
 from streams_app.consumer.outcome import Kind, Outcome
 from streams_app.consumer.pacing import MOST_PER_ROUND, RoundSize
 from streams_app.consumer.source import Source
+from streams_app.consumer.stored import columns, queues, requeue
+from streams_app.consumer.stored.key_use import KeyUse, Pel, locked
+from streams_app.consumer.stored.transitions import (
+    Move,
+    move,
+    move_one,
+    rows_on,
+    unchanged,
+    with_ids,
+)
 from streams_app.core import chunks
 from streams_app.core.clock import SECOND
-from streams_app.core.codec import scoped_key
 from streams_app.core.declarations import Group
 from streams_app.db import inbox
 from streams_app.db.clock import DatabaseNow
@@ -31,10 +38,9 @@ from streams_app.db.errors import DATABASE_ERRORS, is_lock_error
 from streams_app.db.inbox import Queued
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import Superseded, WorkerCrashed
-from streams_app.models import FailedEvent
-from streams_app.models.fields import TENANT
+from streams_app.models import StoredEvent
 
-State, Claim = FailedEvent.State, FailedEvent.Run
+Claim = StoredEvent.ClaimKind
 BYTES_PER_CLAIM = 8 * chunks.MIB
 CRASHES_BEFORE_FAILURE = 3
 """Fewer may be bad luck: a deploy or the kernel can kill any process."""
@@ -43,16 +49,8 @@ _SPARE_CANDIDATES = 20
 _RIVAL_WAIT = 0.05
 
 
-class Pel(Protocol):
-    """What a claim needs to know of the group's pending entries."""
-
-    def still_pending(self, partition: int, ids: Sequence[str]) -> set[str]: ...
-    def has_pending_key(self, key: bytes) -> bool: ...
-
-
-def _locked(rows: QuerySet[FailedEvent]) -> QuerySet[FailedEvent]:
-    can_skip = connections[rows.db].features.has_select_for_update_skip_locked
-    return rows.select_for_update(skip_locked=can_skip)
+def _expiry() -> DatabaseNow:
+    return DatabaseNow(get_settings().claim_after)
 
 
 class Claims(Held, Source):
@@ -70,7 +68,7 @@ class Claims(Held, Source):
         """A row waits only for an entry to leave the PEL, so a burst is not over."""
         self.snoozed_before: int | None = None
         """If set, rows that were snoozed since are left alone."""
-        self._rows = key_queue.rows_on(self.alias)
+        self._key_use = KeyUse(group, pel)
         self._touched: set[int | None] = set()
         self._unreleased: list[Delivery] = []
 
@@ -94,7 +92,7 @@ class Claims(Held, Source):
         else:
             rows = [delivery.row for delivery in self.drop(outcome.deliveries) if delivery.row]
             with self._lock:
-                self._touched.update(row.home_line for row in rows)
+                self._touched.update(row.queue for row in rows)
 
     def end_round(self) -> None:
         self.size.adjust(self.leave_round())
@@ -109,35 +107,53 @@ class Claims(Held, Source):
         self.next_due = candidates[0].wait / SECOND if candidates else math.inf
         if not due:
             return
+        is_due = Q(due_at__lte=DatabaseNow()) | Q(claim_expires_at__lte=DatabaseNow())
         try:
             with guarded_transaction(self.alias):
-                rows = key_queue.waiting(self.alias, due).filter(due_at__lte=DatabaseNow())
-                locked = dict(_locked(rows).order_by("due_at", "id").values_list("id", "line"))
-                ids = self._choose(locked, count)
+                rows = locked(with_ids(self.alias, due).filter(is_due)).order_by("due_at", "id")
+                held = dict(rows.values_list("id", "active_queue"))
+                ids = self._choose(held, count)
                 taken = self._claim(ids) if ids else []
         except (Superseded, *DATABASE_ERRORS) as error:
             if not isinstance(error, Superseded) and not is_lock_error(error):
                 raise
-            locked, taken = {}, []
-        self.next_due = 0 if locked else _RIVAL_WAIT
-        self.add(taken)
+            held, taken = {}, []
+        self.next_due = 0 if held else _RIVAL_WAIT
+        # User code reads them only now, so that the claim shows a crash in it too.
+        self.add(self._deliveries(taken))
 
-    def _choose(self, locked: dict[int, int | None], count: int) -> list[int]:
+    def _choose(self, held: dict[int, int | None], count: int) -> list[int]:
         """Go deep into few queues, which leaves the others to other workers."""
-        chosen: list[Queued] = []
-        firsts: dict[int | None, int] = {}
-        for queue in locked.values():
-            if queue is not None and queue not in firsts and len(chosen) < count:
+        chosen, came_back, firsts = list[Queued](), list[Queued](), dict[int | None, int]()
+        for queue in held.values():
+            if queue is not None and queue not in firsts and len(chosen) + len(came_back) < count:
                 front = self._front(queue, count - len(chosen))
                 firsts[queue] = front[0].id
-                chosen += self._claimable(front) if front[0].id in locked else []
+                if front[0].id in held and front[0].checks_order:
+                    came_back.append(front[0])
+                elif front[0].id in held:
+                    chosen += self._claimable(front)
         with self._lock:
             self._touched.update(firsts)
         # A replay makes all its rows due, and so does the expiry of a claim on several.
-        if behind := [id_ for id_, queue in locked.items() if firsts.get(queue, id_) != id_]:
-            self._rows.filter(id__in=behind).update(due_at=None)
+        if behind := [id_ for id_, queue in held.items() if firsts.get(queue, id_) != id_]:
+            move(with_ids(self.alias, behind), Move.SEND_BACK)
+        chosen += self._in_their_places(came_back[: chunks.CHUNK]) if came_back else []
         limits = {"most_items": count + MOST_PER_ROUND, "most_bytes": BYTES_PER_CLAIM}
         return [row.id for row in next(chunks.bounded(chosen, lambda r: r.size, **limits), [])]
+
+    def _in_their_places(self, came_back: list[Queued]) -> list[Queued]:
+        """Those that may be claimed. Requeued ones are confirmed now, and claimed next time."""
+        free = self._key_use.free(came_back)
+        self._postpone([row.id for row in came_back if row.id not in free])
+        if keys := {free[row.id] for row in came_back if row.id in free and row.requeued}:
+            requeue.confirm(self.group, keys)
+        return [row for row in came_back if row.id in free and not row.requeued]
+
+    def _postpone(self, ids: list[int]) -> None:
+        if ids:
+            move(with_ids(self.alias, ids), Move.RESCHEDULE, due_at=DatabaseNow(CHECK_PEL_EVERY))
+            self.checks_pel_until = time.monotonic() + CHECK_PEL_EVERY * 1.1
 
     def _front(self, queue: int, count: int) -> list[Queued]:
         """A debounced burst is taken whole, since it makes only one call."""
@@ -151,40 +167,32 @@ class Claims(Held, Source):
     def _claimable(self, front: list[Queued]) -> list[Queued]:
         """A due first row, and those behind it that wait for nothing else."""
         first = front[0]
-        followers = [] if first.retries_alone or first.suspect or first.checks_order else front[1:]
+        followers = [] if first.leads_alone else front[1:]
         rows = [first, *takewhile(lambda row: row.only_waits_its_turn, followers)]
-        if copies := [row for row in rows if row.owner and not row.suspect]:
+        if copies := [row for row in rows if row.copy_of and not row.suspect]:
             pending = {
                 (partition, entry_id)
                 for partition in {row.partition for row in copies}
                 for entry_id in self.pel.still_pending(partition, [row.entry_id for row in copies])
             }
             rows = list(takewhile(lambda row: (row.partition, row.entry_id) not in pending, rows))
-        if first.checks_order and self._key_is_in_use(first):
-            rows = []
-        if not rows:
-            self._rows.filter(id=first.id).update(due_at=DatabaseNow(CHECK_PEL_EVERY))
-            self.checks_pel_until = time.monotonic() + CHECK_PEL_EVERY * 1.1
+        self._postpone([] if rows else [first.id])
         return rows
 
-    def _key_is_in_use(self, replayed: Queued) -> bool:
-        """A later event that is running now would overtake this one, unknown to its check."""
-        claimed = self._rows.filter(line=replayed.queue).exclude(run="").exclude(id=replayed.id)
-        key = scoped_key(*self._rows.values_list("key", TENANT).get(id=replayed.id))
-        return claimed.exists() or self.pel.has_pending_key(key)
+    def _claiming(self, kind: str) -> dict[str, Any]:
+        return {"claim_kind": kind, "claimed_by": self.worker, "claim_expires_at": _expiry()}
 
-    def _claiming(self, claim: str) -> dict[str, Any]:
-        expires = DatabaseNow(get_settings().claim_after)
-        return {"run": claim, "owner": self.worker, "due_at": expires}
-
-    def _claim(self, ids: list[int]) -> list[Delivery]:
-        rows = key_queue.waiting(self.alias, ids)
-        counts = {"attempts": F("attempts") + 1, "version": F("version") + 1}
-        free = rows.filter(run=Claim.NONE, crashes=0)
-        if free.update(**counts, **self._claiming(Claim.SHARED)) < len(ids):
+    def _claim(self, ids: list[int]) -> list[StoredEvent]:
+        rows = with_ids(self.alias, ids)
+        kept = {"waits_for": F("waits_for"), "updated_at": F("updated_at")}
+        values = {"attempts": F("attempts") + 1, **kept, **self._claiming(Claim.SHARED)}
+        if move(rows.filter(claim_kind=Claim.NONE, crashes=0), Move.CLAIM, **values) < len(ids):
             raise Superseded
         by_id = {row.id: row for row in rows}
-        return [Delivery.from_row(self.group, by_id[row_id]) for row_id in ids]
+        return [by_id[row_id] for row_id in ids]
+
+    def _deliveries(self, rows: list[StoredEvent]) -> list[Delivery]:
+        return Delivery.from_rows(self.group, rows)
 
     def _release(self, unused: list[Delivery]) -> None:
         """Delete the rows that are done, give these back, and let their queues move on.
@@ -194,22 +202,22 @@ class Claims(Held, Source):
         finished = self.take_finished()
         with self._lock:
             unused, self._unreleased = [*self._unreleased, *unused], []
-            queues, self._touched = self._touched, set()
-        served = {delivery.row.home_line for delivery in finished if delivery.row}
-        passed_over = {delivery.row.home_line for delivery in unused if delivery.row} - served
-        queues |= served
+            touched, self._touched = self._touched, set()
+        served = {delivery.row.queue for delivery in finished if delivery.row}
+        passed_over = {delivery.row.queue for delivery in unused if delivery.row} - served
+        touched |= served
         try:
             if finished:
-                key_queue.delete([delivery.row for delivery in finished if delivery.row])
+                queues.finish(finished)
             if unused:
-                key_queue.defer(unused)
-                key_queue.promote(self.alias, passed_over, keep_turn=True)
-            key_queue.promote(self.alias, queues)
+                queues.defer(unused)
+                queues.promote(self.alias, passed_over, keep_turn=True)
+            queues.promote(self.alias, touched)
         except DATABASE_ERRORS:
             with self._lock:
                 self._finished += finished
                 self._unreleased += unused
-                self._touched |= queues
+                self._touched |= touched
             raise
 
     def release_all(self) -> None:
@@ -227,39 +235,63 @@ class Claims(Held, Source):
         if rows := [delivery.row for delivery in self.deliveries() if delivery.row]:
             # A slow `on_dead` has its row locked. That holds the claim, and must not hold us.
             with guarded_transaction(self.alias):
-                ids = list(_locked(key_queue.unchanged(rows)).values_list("id", flat=True))
-                self._rows.filter(id__in=ids).update(due_at=DatabaseNow(get_settings().claim_after))
+                ids = list(locked(unchanged(rows)).values_list("id", flat=True))
+                move(with_ids(self.alias, ids), Move.RENEW, claim_expires_at=_expiry())
 
     def expire(self, deliveries: Sequence[Delivery]) -> None:
         """Leave these as a crash would, but without the wait."""
         if rows := [delivery.row for delivery in self.drop(deliveries) if delivery.row]:
-            key_queue.unchanged(rows).update(due_at=DatabaseNow())
+            move(unchanged(rows), Move.RENEW, claim_expires_at=DatabaseNow())
+
+
+def expire_claims_of(group: Group, workers: Iterable[str]) -> None:
+    """They are dead. Each thread's name begins with its worker's."""
+    claimed = rows_on(group.options.using).filter(claim_expires_at__gt=DatabaseNow())
+    for name in workers:
+        theirs = Q(claimed_by=name) | Q(claimed_by__startswith=f"{name}#")
+        found = claimed.filter(theirs).values_list("id", "stream", "group")
+        if ids := [row[0] for row in found if row[1:] == group.stored_as]:
+            move(claimed.filter(theirs, id__in=ids), Move.RENEW, claim_expires_at=DatabaseNow())
 
 
 class SuspectClaims(Claims):
     """One at a time, of the events that may have ended a process."""
 
+    _died_while_dead_lettering = False
+
     def read(self) -> None:
         self.begin_round()
         self._take(self._select_due(_SPARE_CANDIDATES, suspect=True), 1)
 
-    def _claim(self, ids: list[int]) -> list[Delivery]:
-        """An expired claim counts as a crash. It uses an attempt only if the guilt is plain."""
-        row = self._rows.get(id=ids[0])
-        delivery, expired = Delivery.from_row(self.group, row), row.run
-        columns: dict[str, Any] = {"crashes": row.crashes + bool(expired)}
-        if expired == Claim.ALONE and columns["crashes"] >= CRASHES_BEFORE_FAILURE:
-            delivery.attempt = max(row.attempts, columns["crashes"])
-            error = WorkerCrashed(f"Worker {row.owner} died while running only this event.")
-            columns |= key_queue.failure_columns(delivery, Failure.of(error, delivery), row.owner)
+    def _claim(self, ids: list[int]) -> list[StoredEvent]:
+        """An expired claim counts as a crash. It uses an attempt only if the event ran alone."""
+        row = with_ids(self.alias, ids).get()
+        delivery, expired = Delivery.from_row(self.group, row, is_trusted=False), row.claim_kind
+        values: dict[str, Any] = {"crashes": row.crashes + bool(expired)}
+        if expired == Claim.ALONE and values["crashes"] >= CRASHES_BEFORE_FAILURE:
+            worker, delivery.attempt = (
+                row.claimed_by or row.copy_of,
+                max(row.attempts, values["crashes"]),
+            )
+            error = WorkerCrashed(f"Worker {worker} died while running only this event.")
+            values |= columns.of_failure(delivery, Failure.of(error, delivery), worker)
         elif expired in (Claim.SHARED, Claim.ALONE):
             delivery.attempt -= 1
-        exhausted = delivery.handler and delivery.attempt >= delivery.handler.max_attempts
-        columns["attempts"] = delivery.attempt + (not exhausted)
-        key_queue.update(
-            row, **columns, **self._claiming(Claim.BURYING if exhausted else Claim.ALONE)
+        handler = self.group.handler_for(row.type)
+        exhausted = delivery.attempt >= (
+            handler.max_attempts if handler else CRASHES_BEFORE_FAILURE
         )
+        values |= {"attempts": delivery.attempt + (not exhausted), "waits_for": row.waits_for}
+        values |= self._claiming(Claim.DEAD_LETTERING if exhausted else Claim.ALONE)
+        move_one(row, Move.CLAIM, **values)
         row.refresh_from_db(using=self.alias)
-        delivery.attempt += 1
-        delivery.on_dead_crashed = expired == Claim.BURYING
-        return [delivery]
+        self._died_while_dead_lettering = expired == Claim.DEAD_LETTERING
+        return [row]
+
+    def _deliveries(self, rows: list[StoredEvent]) -> list[Delivery]:
+        died = self._died_while_dead_lettering
+        deliveries = [Delivery.from_row(self.group, row, is_trusted=not died) for row in rows]
+        for row, delivery in zip(rows, deliveries, strict=True):
+            delivery.attempt += row.claim_kind == Claim.DEAD_LETTERING
+            delivery.on_dead_crashed = died
+        return deliveries

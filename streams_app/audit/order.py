@@ -1,0 +1,109 @@
+"""Whether a group applied each key's events in the order in which they were first sent."""
+
+import sqlite3
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from django.db.models import Q
+
+from streams_app.consumer.stored.transitions import rows_on
+from streams_app.core import chunks
+from streams_app.core.declarations import Group
+from streams_app.db import paging
+from streams_app.db.inbox import Processed
+from streams_app.models import OutboxEvent, ProcessedEvent, StoredEvent
+from streams_app.models.fields import TENANT
+
+MOST_EXAMPLES = 20
+
+
+@dataclass
+class OrderReport:
+    checked: int = 0
+    keys_out_of_order: int = 0
+    examples: list[dict[str, str]] = field(default_factory=list)
+    """For each of the first such keys, an event that was applied after a later one."""
+    late_by_choice: int = 0
+    not_covered: list[str] = field(default_factory=list)
+
+
+class OrderCheck:
+    """A key's events lie on many pages, so they are gathered and sorted in a temporary file."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._notes = sqlite3.connect("")
+        self._notes.execute(
+            "CREATE TABLE applied (alias, key, tenant, position, id, time, row_id, event_id)"
+        )
+        self._with_outbox_row = 0
+
+    def close(self) -> None:
+        self._notes.close()
+
+    def add(self, alias: str, processed: Mapping[int, Processed]) -> None:
+        """`processed` is by outbox row."""
+        self._with_outbox_row += len(processed)
+        ran = [row_id for row_id, row in processed.items() if row.attempt]
+        names, scope = (
+            ("id", "key_hash", TENANT, "first_position", "event_id"),
+            self.group.stream.key_scope,
+        )
+        for ids in chunks.in_chunks(ran if self.group.options.ordered else []):
+            found = OutboxEvent.objects.using(alias).filter(id__in=ids).values_list(*names)
+            self._notes.executemany(
+                "INSERT INTO applied VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                [
+                    (alias, key, scope(tenant), position, *processed[row_id][:2], row_id, event_id)
+                    for row_id, key, tenant, position, event_id in found
+                ],
+            )
+
+    def _late(self) -> Iterator[tuple[tuple[str, int, str], int, str]]:
+        """The key, outbox row and ID of each event that was applied after a later one."""
+        newest_first = (
+            "SELECT * FROM applied ORDER BY alias, key, tenant, position DESC, row_id DESC"
+        )
+        for key, events in groupby(self._notes.execute(newest_first), lambda row: row[:3]):
+            first: tuple[int, int] | None = None  # Of the later ones, the first to be applied.
+            for *_, dedup_id, time, row_id, event_id in events:
+                if first is None or dedup_id < first[0]:
+                    first = (dedup_id, time)
+                elif time != first[1]:  # Otherwise they were in one batch.
+                    yield key, row_id, event_id
+
+    def _chosen(self) -> set[str]:
+        """What operators let come late. Release 0.2.0 did not record which replays those were."""
+        stream, name = self.group.stored_as
+        rows = rows_on(self.group.options.using).filter(stream=stream, group=name)
+        unknown = Q(may_be_late=None, unless_overtaken=None, first_dead_at__isnull=False)
+        chosen = rows.filter(Q(may_be_late=True) | unknown).exclude(state=StoredEvent.State.DEAD)
+        return {event_id for _, _, event_id in paging.each(chosen, "id", "event_id")}
+
+    def report(self, dedup_rows: int) -> OrderReport:
+        """`dedup_rows` is how many the group had before its outboxes were read."""
+        if not self.group.options.ordered:
+            return OrderReport(not_covered=["any event, since the group has ordered=False"])
+        (checked,) = self._notes.execute("SELECT count(*) FROM applied").fetchone()
+        report, chosen, last_key = OrderReport(checked), self._chosen(), None
+        for key, row_id, event_id in self._late():
+            if event_id in chosen:
+                report.late_by_choice += 1
+            elif key != last_key:
+                report.keys_out_of_order, last_key = report.keys_out_of_order + 1, key
+                if len(report.examples) < MOST_EXAMPLES:
+                    row = OutboxEvent.objects.using(key[0]).filter(id=row_id)
+                    report.examples += row.values("type", "key", "business_id", "event_id")  # type: ignore[arg-type]
+        if (others := dedup_rows - self._with_outbox_row) > 0:
+            why = "other producers', pruned or erased"
+            report.not_covered.append(f"{others:,} applied with no outbox row here ({why})")
+        return report
+
+
+def count_dedup_rows(group: Group) -> int:
+    stream, name = group.stored_as
+    rows = ProcessedEvent.objects.using(group.options.using).filter(stream=stream)
+    kinds = (rows.filter(generated_id__in=[kind]) for kind in (False, True))
+    windows = (window for kind in kinds for window in paging.windows(kind, "processed_at"))
+    return sum(window.filter(group=name).count() for window in windows)

@@ -1,0 +1,1 @@
+"""The only code that changes stored events. Start reading at `transitions.py`."""

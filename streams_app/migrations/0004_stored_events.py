@@ -1,0 +1,165 @@
+"""Adds empty columns and small tables. The new names of models and fields change no table."""
+
+import json
+from typing import Any
+
+from django.db import migrations, models, router
+
+from streams_app.core.hashing import hash64
+from streams_app.models.fields import InstantField
+
+CLAIM_KINDS = [
+    ("", "None"),
+    ("shared", "Shared"),
+    ("alone", "Alone"),
+    ("burying", "Dead Lettering"),
+]
+REQUEUED = [
+    ("in order", "Unless Overtaken"),
+    ("reapply", "Reapply Later Ones"),
+    ("anyway", "Out Of Order"),
+]
+NEW_COLUMNS: list[tuple[str, Any]] = [
+    ("place", models.BigIntegerField(default=0, db_default=0)),
+    ("parked_for", models.BigIntegerField(null=True)),
+    ("claim_expires_at", InstantField(null=True)),
+    ("claimed_by", models.CharField(max_length=120, null=True)),
+    ("waiting_since", InstantField(null=True)),
+    ("asked_to_retry", models.BooleanField(null=True)),
+    ("applied_through", models.BigIntegerField(null=True)),
+    ("requeued", models.CharField(choices=REQUEUED, max_length=8, null=True)),
+    ("may_be_late", models.BooleanField(null=True)),
+]
+
+
+def renamed(model: str, old: str, new: str, field: Any) -> list[Any]:
+    return [migrations.AlterField(model, old, field), migrations.RenameField(model, old, new)]
+
+
+def proxy(name: str, verbose_name: str, permissions: list[tuple[str, str]]) -> Any:
+    options = {
+        "verbose_name": verbose_name,
+        "verbose_name_plural": f"{verbose_name}s",
+        "permissions": tuple(permissions),
+        "proxy": True,
+        "default_permissions": ("view",),
+        "indexes": [],
+        "constraints": [],
+    }
+    return migrations.CreateModel(name, [], options, bases=("streams_app.storedevent",))
+
+
+def mark_what_was_skipped(apps: Any, schema_editor: Any) -> None:
+    """So that this deploy's new subscriptions do not bring back what a group has passed."""
+    alias, model = schema_editor.connection.alias, apps.get_model("streams_app", "GroupRecord")
+    checkpoints, marks = (apps.get_model("streams_app", n) for n in ("Checkpoint", "SkipMark"))
+    if not router.allow_migrate_model(alias, checkpoints):
+        return
+    for row in checkpoints.objects.using(alias).filter(through__gt=0):
+        records = model.objects.using(router.db_for_write(model))
+        for types in records.filter(identity=row.group_identity).values_list("subscriptions"):
+            text = json.dumps(types[0])
+            marks.objects.using(alias).create(
+                identity=hash64(f"{row.group_identity} {row.partition} {text}"),
+                group_identity=row.group_identity,
+                partition=row.partition,
+                subscriptions=text,
+                through=row.through,
+            )
+
+
+class Migration(migrations.Migration):
+    dependencies = [("streams_app", "0003_chain_index")]
+
+    operations = [
+        migrations.CreateModel(
+            name="SkipMark",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("identity", models.BigIntegerField(unique=True)),
+                ("group_identity", models.BigIntegerField(db_index=True)),
+                ("partition", models.SmallIntegerField()),
+                ("subscriptions", models.TextField()),
+                ("through", models.BigIntegerField()),
+            ],
+            options={"default_permissions": ()},
+        ),
+        migrations.CreateModel(
+            name="ErasedEntry",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("stream", models.CharField(max_length=120)),
+                ("partition", models.SmallIntegerField()),
+                ("entry_id", models.CharField(max_length=41)),
+            ],
+            options={"default_permissions": ()},
+        ),
+        migrations.AddField("grouprecord", "queued_by", models.CharField(max_length=6, null=True)),
+        migrations.AddField("lane", "starts_after", models.BigIntegerField(null=True)),
+        *(migrations.AddField("failedevent", name, field) for name, field in NEW_COLUMNS),
+        migrations.SeparateDatabaseAndState(
+            state_operations=[
+                migrations.AlterModelTable("lane", "streams_app_lane"),
+                *renamed(
+                    "lane",
+                    "mark",
+                    "acked_through",
+                    models.BigIntegerField(db_column="mark", default=0),
+                ),
+                migrations.RenameModel("Lane", "PartitionCursor"),
+                migrations.DeleteModel("DeadLetter"),
+                migrations.AlterModelTable("failedevent", "streams_app_failedevent"),
+                migrations.AlterModelOptions("failedevent", {"default_permissions": ()}),
+                migrations.RemoveIndex("failedevent", "streams_failed_line"),
+                *renamed(
+                    "failedevent",
+                    "home_line",
+                    "queue",
+                    models.BigIntegerField(db_column="home_line"),
+                ),
+                *renamed(
+                    "failedevent",
+                    "line",
+                    "active_queue",
+                    models.BigIntegerField(db_column="line", null=True),
+                ),
+                *renamed(
+                    "failedevent",
+                    "owner",
+                    "copy_of",
+                    models.CharField(blank=True, db_column="owner", max_length=120),
+                ),
+                *renamed(
+                    "failedevent",
+                    "run",
+                    "claim_kind",
+                    models.CharField(
+                        blank=True, choices=CLAIM_KINDS, db_column="run", max_length=7
+                    ),
+                ),
+                migrations.AddIndex(
+                    "failedevent",
+                    models.Index(fields=["active_queue", "id"], name="streams_failed_line"),
+                ),
+                migrations.RenameModel("FailedEvent", "StoredEvent"),
+                proxy(
+                    "FailedEvent",
+                    "retrying event",
+                    [
+                        ("run_failedevent", "Can run a retrying event now"),
+                        ("cancel_failedevent", "Can cancel a retrying event"),
+                    ],
+                ),
+                proxy(
+                    "DeadLetter",
+                    "dead letter",
+                    [
+                        ("replay_deadletter", "Can replay a dead letter"),
+                        ("discard_deadletter", "Can discard a dead letter"),
+                        ("edit_deadletter", "Can edit a dead letter's payload and replay it"),
+                    ],
+                ),
+            ]
+        ),
+        migrations.RunPython(mark_what_was_skipped, migrations.RunPython.noop),
+    ]

@@ -1,0 +1,61 @@
+"""Apart from 0004, because PostgreSQL builds an index beside writes only outside a transaction."""
+
+from typing import Any
+
+from django.db import migrations, models
+
+
+def _beside_writes(connection: Any) -> dict[str, bool]:
+    is_possible = connection.vendor == "postgresql" and not connection.in_atomic_block
+    return {"concurrently": True} if is_possible else {}
+
+
+def _drop_if_present(schema_editor: Any, model: Any, index: Any) -> None:
+    connection = schema_editor.connection
+    with connection.cursor() as cursor:
+        present = connection.introspection.get_constraints(cursor, model._meta.db_table)
+    if index.name in present:
+        schema_editor.remove_index(model, index, **_beside_writes(connection))
+
+
+class AddSparseIndex(migrations.AddIndex):
+    """Of the rows that have a value in its first column, where the database can."""
+
+    def database_forwards(
+        self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any
+    ) -> None:
+        model = to_state.apps.get_model(app_label, self.model_name)
+        index, connection = self.index.clone(), schema_editor.connection
+        if self.allow_migrate_model(connection.alias, model):
+            if connection.features.supports_partial_indexes:
+                index.condition = models.Q(**{f"{index.fields[0]}__isnull": False})
+            _drop_if_present(schema_editor, model, index)  # Left by an interrupted run.
+            schema_editor.add_index(model, index, **_beside_writes(connection))
+
+
+class RemoveIndex(migrations.RemoveIndex):
+    def database_forwards(
+        self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any
+    ) -> None:
+        model = from_state.apps.get_model(app_label, self.model_name)
+        if self.allow_migrate_model(schema_editor.connection.alias, model):
+            index = from_state.models[app_label, self.model_name].get_index_by_name(self.name)
+            _drop_if_present(schema_editor, model, index)
+
+
+class Migration(migrations.Migration):
+    atomic = False
+
+    dependencies = [("streams_app", "0004_stored_events")]
+
+    operations = [
+        *(
+            AddSparseIndex("storedevent", models.Index(fields=fields, name=name))
+            for name, fields in [
+                ("streams_stored_queue", ["active_queue", "place", "id"]),
+                ("streams_stored_parked", ["parked_for", "id"]),
+                ("streams_stored_claim", ["claim_expires_at"]),
+            ]
+        ),
+        RemoveIndex("storedevent", "streams_failed_line"),
+    ]
