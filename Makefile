@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ON_SQLITE := backfill bulk_tracking consuming dedup publishing testing_helpers tracked_values \
 	tracking twins upgrade
 
-.PHONY: demo test lint test-all chaos chaos-long bench
+.PHONY: demo test lint test-all sweep chaos chaos-long bench
 
 .venv/ready: requirements.txt pyproject.toml
 	@tools/ensure.sh venv $(PYTHON)
@@ -34,6 +34,11 @@ test-all: test
 	@tools/ensure.sh mariadb pgbouncer
 	tools/check_asyncapi.sh
 	$(BIN)/python -m tools.matrix
+
+sweep: .venv/ready
+	@tools/ensure.sh redis postgres
+	$(BIN)/python -m tests.sweep --prove
+	$(BIN)/python -m tests.sweep
 
 chaos: .venv/ready
 	@tools/ensure.sh redis postgres pgrep

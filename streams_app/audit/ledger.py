@@ -111,6 +111,18 @@ class Ledger:
             has_backlog,
         )
 
+    def passed(self) -> int:
+        """Up to here, no event will reach the group by itself any more."""
+        reach = self.reach()
+        if Progress([self.group], [self.cursor.partition]).checkpoint(
+            self.group, self.cursor.partition
+        ):
+            return max(reach.done, reach.began_after)
+        state = self.key.inspect()  # It has yet to start, and will do so at the head.
+        return max(
+            reach.done, min(self.cursor.acked_through, state.head - 1 if state.length else 2**63)
+        )
+
     def pages(self, after: int, reach: Reach, *, to_the_end: bool) -> Iterator[Page]:
         rows = self.rows.filter(position__gt=after)
         rows = rows if to_the_end else rows.filter(position__lte=reach.done)

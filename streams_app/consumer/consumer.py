@@ -74,7 +74,7 @@ class Consumer:
         if host.burst:  # Snoozes have no limit, so running them again might never end.
             self.claims.snoozed_before = session_now(self.alias)
         self._polling = Polling()
-        self._interrupted = self._waits_for_rate = self._is_registered = False
+        self._interrupted = self._waits_for_rate = self._has_started = False
         self._watch_at, self._swept = 0.0, 0
         self._poll_at = self._queue_due_at = self._sweep_at = self._trust_expiry_at = 0.0
 
@@ -129,15 +129,22 @@ class Consumer:
     def _establish(self) -> None:
         self.intake.release_held()
         with self.host.borrow_connections(self.alias):
-            if not self._is_registered:
-                if refusal := registration.refusal(self.group, list(catalog.group_records())):
-                    raise GroupRefused(refusal)
-                regrouping.regroup(self.group)
-                queues.hurry_for_new_code(self.alias, *self.group.stored_as)
-                self._is_registered = True
             sequences.advance(self.alias)
+            self._register()
             self.checkpoints.establish()
         self._watch_at = time.monotonic() + WATCH_EVERY
+
+    def _register(self) -> None:
+        """Also after a restore, which may have undone it."""
+        group, records = self.group, list(catalog.group_records())
+        if not self._has_started and (refusal := registration.refusal(group, records)):
+            raise GroupRefused(refusal)
+        if not any(r.registered_at and (r.stream, r.name) == group.stored_as for r in records):
+            registration.record_declarations([group])
+        regrouping.regroup(group)
+        if not self._has_started:
+            queues.hurry_for_new_code(self.alias, *group.stored_as)
+        self._has_started = True
 
     def _wait(self) -> None:
         if self.intake.has_stored:

@@ -1,9 +1,10 @@
 """Give a group a time range again, from the outbox."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import datetime
 
+from streams_app.audit.ledger import ledgers
 from streams_app.broker import Broker
 from streams_app.consumer.stored import regrouping
 from streams_app.consumer.stored.key_history import Sent
@@ -13,27 +14,16 @@ from streams_app.db import paging
 from streams_app.db.aliases import outbox_aliases
 from streams_app.models import OutboxEvent
 from streams_app.operations.actions import Action
-from streams_app.operations.groups import stream_keys
-from streams_app.outbox.cursor import sent_rows
-
-
-def _passed_by(broker: Broker, group: Group) -> Iterator[tuple[int, int]]:
-    """What the group has yet to read will come in its turn; queuing it now would break order."""
-    for key in stream_keys(broker, group.stream.name):
-        state = key.inspect()
-        at = state.groups.get(group.stored_name)
-        trimmed = state.head - 1 if state.first_id else 2**62
-        yield key.partition, max(at.acknowledged if at else 0, trimmed)
 
 
 def _range(broker: Broker, group: Group, since: datetime, until: datetime | None) -> list[Sent]:
-    passed, found = list(_passed_by(broker, group)), list[Sent]()
-    for alias in outbox_aliases():
-        for partition, through in passed:
-            rows = sent_rows(alias, group.stream.name, partition).filter(position__lte=through)
-            for page in paging.pages(rows, "position", "time", size=500):
-                ids = [row_id for _, row_id, time in page if since <= time <= (until or time)]
-                found += Sent.all_of(group, OutboxEvent.objects.using(alias).filter(id__in=ids))
+    found: list[Sent] = []
+    for ledger in ledgers(broker, group, outbox_aliases()):
+        passed, outbox = ledger.passed(), OutboxEvent.objects.using(ledger.alias)
+        for page in paging.pages(ledger.rows, "position", "time", size=500):
+            at = {row_id: at for at, row_id, time in page if since <= time <= (until or time)}
+            events = Sent.all_of(group, outbox.filter(id__in=at))
+            found += [sent._replace(is_on_its_way=at[sent.id] > passed) for sent in events]
     return found
 
 

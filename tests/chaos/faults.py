@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import redis
 
+from tests.chaos.operators import COMMANDS
 from tools.processes import HOST, children_of, wait_for
 from tools.redis_servers import RedisCluster, RedisSentinel, RedisServer
 
@@ -59,7 +60,7 @@ def freeze_child(system, rng):
 
 
 def _some_primary(system, rng):
-    return system.topology.holder_of(rng.choice(system.keys))
+    return system.topology.holder_of(rng.choice(list(system.groups_by_key)))
 
 
 def flush(system, rng):
@@ -142,7 +143,7 @@ def restart_postgres(system, rng):
 
 
 def crash_in_a_backlog(system, rng):
-    """While workers are at full speed, so that the last of their commits are not on the disk."""
+    """While workers are at full speed, so that it strikes among their commits."""
     workers = [process for name, process in system.processes.items() if name[0] == "worker"]
     for process in workers:
         os.killpg(process.pid, signal.SIGSTOP)
@@ -157,7 +158,7 @@ def crash_in_a_backlog(system, rng):
         os.killpg(process.pid, signal.SIGCONT)
     done, deadline = before + rng.randint(600, 1000), time.monotonic() + 3
     with system.postgres.connect("chaos") as database:
-        question = "SELECT max(id) FROM chaos_effect"
+        question = "SELECT max(id) FROM ledger_effect"
         while (
             time.monotonic() < deadline and (database.execute(question).fetchone()[0] or 0) < done
         ):
@@ -211,9 +212,11 @@ def delete_entries(system, rng):
         os.killpg(process.pid, signal.SIGSTOP)
     system.run_busily_for(1)
     newest = "SELECT * FROM streams_app_outboxevent ORDER BY id DESC LIMIT 300"
-    sent = system.rows(f"SELECT partition, position FROM ({newest}) AS newest WHERE state = 4")
-    for partition, position in rng.sample(sent, min(len(sent), 10)):
-        key = system.keys[partition]
+    sent = system.rows(
+        f"SELECT stream, partition, position FROM ({newest}) AS newest WHERE state = 4"
+    )
+    for stream, partition, position in rng.sample(sent, min(len(sent), 10)):
+        key = stream if partition < 0 else f"{stream}:{partition}"
         system.topology.holder_of(key).call("XDEL", key, "{}-{}".format(*divmod(position, 10**6)))
     for process in workers:
         os.killpg(process.pid, signal.SIGCONT)
@@ -267,6 +270,7 @@ FAULTS = {
     "skew the keys": skew_keys,
     "make handlers fail": fail_handlers,
     "take a service down": take_service_down,
+    **COMMANDS,
 }
 
 

@@ -12,7 +12,7 @@ from django.conf import settings
 from django.db import DatabaseError, InterfaceError, connection, transaction
 from django.db.models import Sum
 
-KEYS = 500
+KEYS, FEATURE_KEYS = 500, 40
 
 
 class RolledBack(Exception):
@@ -20,8 +20,8 @@ class RolledBack(Exception):
 
 
 def post_some(rng):
-    from tests.chaos.models import Account, Committed
     from tests.chaos.streams import ledger
+    from tests.ledger.models import Account, Committed
 
     # A few keys are far busier than the rest, so that workers do meet on them.
     keys = sorted({int(KEYS * rng.random() ** 2) for _ in range(rng.randint(1, 8))})
@@ -57,8 +57,59 @@ def post_some(rng):
             raise RolledBack
 
 
+def use_features(rng):
+    """Each key's events come under any tenant, and must keep their order all the same."""
+    from streams_app import context
+    from tests.chaos.features import MIXED
+    from tests.ledger.models import Balance
+
+    with suppress(RolledBack), transaction.atomic():
+        key = rng.randrange(FEATURE_KEYS)
+        balance, _ = Balance.objects.select_for_update().get_or_create(id=key)
+        for _ in range(rng.randint(1, 4)):
+            balance.last += 1
+            (kind,) = rng.choices([*MIXED, "touched"], [20, 20, 10, 10, 20, 1, 30])
+            poison = kind not in ("touched", "stubborn") and rng.random() < 0.01
+            with context(tenant=rng.choice([None, "acme", "zenith"])):
+                publish_fact(kind, key, balance.last, poison, int(rng.random() < 0.03))
+        balance.save()
+        if rng.random() < 0.05:
+            raise RolledBack
+
+
+def publish_fact(kind, key, seq, poison=False, fails=0, secret="", **options):
+    from streams_app.core.context import stamped
+    from streams_app.outbox import write
+    from tests.chaos.features import features
+    from tests.ledger.models import Committed
+
+    facts = {"seq": seq, "token": uuid.uuid4().hex, "poison": poison}
+    fact = Committed.objects.create(key=key, type=kind, erased=bool(secret), **facts)
+    data = {**facts, "fails": fails, **({"address": secret} if secret else {})}
+    if kind == "typed":  # As a producer does that still has the first version.
+        message = write.new_message(kind, data, fact.token, key)
+        write.store("default", features.options, stamped([message], {}))
+    else:
+        features.publish(kind, data, key=key, business_id=fact.token, **options)
+    return fact
+
+
+def delay_and_perhaps_cancel(rng):
+    """It has a key to itself. The cancel comes at about the time when it is due."""
+    from tests.chaos.features import features
+    from tests.ledger.models import Committed
+
+    with transaction.atomic():
+        publish_fact("delayed", rng.randrange(10**6, 2**31), 1, delay=rng.uniform(0.05, 1))
+    recent = Committed.objects.filter(type="delayed", cancelled=False).order_by("-id")[:3]
+    fact = rng.choice(list(recent) or [None])
+    with transaction.atomic():
+        if fact and rng.random() < 0.5 and features.cancel("delayed", fact.token):
+            Committed.objects.filter(id=fact.id).update(cancelled=True)
+
+
 def main(seed, allowance):
-    from tests.chaos.models import Account
+    from tests.ledger.models import Account
 
     rng = random.Random(seed)
     while True:
@@ -70,6 +121,10 @@ def main(seed, allowance):
                 )
             elif total < int(allowance.read_text()):
                 post_some(rng)
+                if rng.random() < 0.6:
+                    use_features(rng)
+                if rng.random() < 0.1:
+                    delay_and_perhaps_cancel(rng)
             else:
                 time.sleep(0.05)
         except (DatabaseError, InterfaceError):

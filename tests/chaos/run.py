@@ -1,14 +1,17 @@
 import json
 import random
 import shutil
-import subprocess
 import tempfile
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.chaos import checker, faults
-from tests.chaos.system import System
+from tests.chaos import faults
+from tests.chaos.operators import SECRET
+from tests.chaos.promises import OF_FEATURES, OF_LEDGER
+from tests.chaos.system import FEATURES, System
+from tests.ledger import checker
 from tools.database_servers import PostgreSQL
 from tools.redis_servers import TOPOLOGIES, RedisCluster
 
@@ -67,17 +70,37 @@ def _recoveries(system):
     }
 
 
+def _come_to_rest(system):
+    """Mend and replay what is stubborn. Then stop the schedule, with all else, and finish up."""
+    system.mended.touch()
+
+    def is_idle():
+        if system.count("streams_app_failedevent WHERE state = 'dead' AND cause LIKE 'Stubborn%'"):
+            system.manage(
+                "stream_dlq", "replay", "--all", "--cause", "Stubborn", capture_output=True
+            )
+        return system.is_idle()
+
+    _wait_until(system, is_idle, lambda: (system.committed(), system.last_effect()))
+    system.stop_all()
+    system.manage("stream_consume", "--burst", "-v0", capture_output=True)
+
+
 def _judge(system):
-    audit = json.loads(
-        system.manage(
-            "stream_audit", "--json", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        ).stdout
-    )
+    audit = json.loads(system.manage("stream_audit", "--json", capture_output=True).stdout)
     with system.postgres.connect("chaos") as database:
-        violations = checker.check(database, system.positions()[0], audit)
-    # A repair would hide from the checker that something else had failed.
-    repaired = system.rows("SELECT coalesce(sum(repaired), 0)::int FROM streams_app_auditrecord")
-    return violations | {"left for the audit to repair": repaired[0][0]}
+        found = Counter(checker.check(database, OF_LEDGER + OF_FEATURES, audit))
+        found.update(checker.check_mirror(database))
+        found.update(checker.check_ticks(database))
+        found["erased and still there"] = checker.count_mentions(database, SECRET)
+    for key in (FEATURES, f"{FEATURES}:dlq"):
+        entries = system.topology.holder_of(key).call("XRANGE", key, "-", "+")
+        found["erased and still there"] += str(entries).count(SECRET)
+    found["left in the PEL"] = system.positions()[0]
+    # A repair would hide from the checker that something else had failed. One group is robbed.
+    records = "streams_app_auditrecord JOIN streams_app_grouprecord ON identity = group_identity"
+    query = f"SELECT coalesce(sum(repaired), 0)::int FROM {records} WHERE name <> 'projection'"
+    return {**found, "left for the audit to repair": system.rows(query)[0][0]}
 
 
 def run(
@@ -98,7 +121,7 @@ def run(
     options = {"seed": seed, "partitions": 4 if topology == "cluster" else 1, "sabotage": sabotage}
     options["notes_signals"] = only_crashes = set(names) == {"crash in a backlog"}
     with (
-        # A lazy commit stays in memory until something else flushes it.
+        # A commit that did not wait for the disk would stay in memory, and be lost in a crash.
         PostgreSQL(
             "wal_keep_size=512MB", "wal_writer_delay=10s", "wal_writer_flush_after=1GB"
         ) as postgres,
@@ -113,11 +136,7 @@ def run(
             system.run_for(rng.uniform(0.1, 0.8))
         _flow(system, events)
         system.allow(0)
-        _wait_until(
-            system,
-            system.is_idle,
-            lambda: (system.committed(), system.last_effect()),
-        )
+        _come_to_rest(system)
         violations, recoveries, committed = _judge(system), _recoveries(system), system.committed()
     if only_crashes:
         violations["signalled twice"] = checker.signalled_twice(system.signals)

@@ -4,8 +4,9 @@ import random
 from django.conf import settings
 
 from streams_app import Reject, Stream, signals
-from tests.chaos import sabotage
-from tests.chaos.models import Effect
+from tests.chaos import features  # noqa: F401
+from tests.ledger import sabotage
+from tests.ledger.models import Effect
 
 ledger = Stream("ledger", partitions=settings.CHAOS_PARTITIONS, keep=5000)
 OPTIONS = {"backoff": (0.05, 0.3), "timeout": 15}

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import redis
 
-from tests.chaos.checker import GROUPS
+from tests.chaos.promises import GROUPS_OF_FEATURES, OF_LEDGER
 
 ROOT = Path(__file__).parent.parent.parent
+FEATURES = "features"
 ROLES = {"worker": 2, "relay": 2, "producer": 2}
 
 
@@ -23,6 +24,10 @@ class System:
     ):
         self.postgres, self.topology, self.folder, self.seed = postgres, topology, folder, seed
         self.keys = ["ledger"] if partitions == 1 else [f"ledger:{n}" for n in range(partitions)]
+        self.groups_by_key = dict.fromkeys(self.keys, len(OF_LEDGER)) | {
+            FEATURES: GROUPS_OF_FEATURES
+        }
+        self.mended = folder / "mended"
         self.failing, self.outage = folder / "failing", folder / "outage"
         self.skewed, self.release = folder / "skewed", 0
         self.signals = folder / "signals"
@@ -37,6 +42,7 @@ class System:
             "CHAOS_PARTITIONS": partitions,
             "CHAOS_FAILING": str(self.failing),
             "CHAOS_OUTAGE": str(self.outage),
+            "CHAOS_MENDED": str(self.mended),
             "CHAOS_SKEWED": str(self.skewed),
             "CHAOS_SIGNALS": str(self.signals) if notes_signals else "",
             "CHAOS_SABOTAGE": sabotage,
@@ -66,17 +72,37 @@ class System:
         command = [sys.executable, "manage.py", *arguments]
         return subprocess.run(command, cwd=ROOT, env=self.environment, text=True, **options)
 
+    def operate(self, *arguments):
+        """Run a command beside some traffic. An operator tries again if an outage ends it."""
+        for _ in range(3):
+            with (self.folder / "operator.log").open("a") as log:
+                command = [sys.executable, "manage.py", *arguments]
+                process = subprocess.Popen(
+                    command, cwd=ROOT, env=self.environment, stdout=log, stderr=log
+                )
+            self.run_busily_until(lambda one=process: one.poll() is not None, arguments[0], pace=1)
+            if not process.wait():
+                return
+        self.surprises.append(f"{arguments[0]} failed; see operator.log")
+
     def migrate_to_next_release(self):
         self.release += 1
         self.environment["CHAOS_RELEASE"] = str(self.release)
         self.manage("migrate", "--run-syncdb", "-v0", check=True)
 
+    def stop_all(self):
+        for name in list(self.processes):
+            self._stop(name)
+
     def restart(self, name):
-        process = self.processes[name]
+        self._stop(name)
+        self.start(name)
+
+    def _stop(self, name):
+        process = self.processes.pop(name)
         process.terminate()
         if process.wait(60) not in (0, -signal.SIGTERM, -signal.SIGKILL):
             self.surprises.append(f"{name} stopped with {process.returncode}")
-        self.start(name)
 
     def start(self, name):
         self.starts += 1
@@ -127,9 +153,9 @@ class System:
         (self.folder / "next").write_text(str(events))
         (self.folder / "next").replace(self.folder / "allowance")
 
-    def run_busily_for(self, seconds):
+    def run_busily_for(self, seconds, pace=30):
         deadline = time.monotonic() + seconds
-        self.run_busily_until(lambda: time.monotonic() > deadline, "time to pass")
+        self.run_busily_until(lambda: time.monotonic() > deadline, "time to pass", pace)
 
     def run_until(self, condition, what, meanwhile=lambda: None):
         deadline = time.monotonic() + 120
@@ -140,9 +166,9 @@ class System:
             meanwhile()
             self.run_for(0.1)
 
-    def run_busily_until(self, condition, what):
+    def run_busily_until(self, condition, what, pace=30):
         """With some traffic, whatever share of the events has been reached."""
-        self.run_until(condition, what, lambda: self.allow(self.committed() + 30))
+        self.run_until(condition, what, lambda: self.allow(self.committed() + pace))
 
     def rows(self, query):
         with self.postgres.connect("chaos") as database:
@@ -152,15 +178,16 @@ class System:
         return self.rows(f"SELECT count(*) FROM {rows}")[0][0]
 
     def committed(self):
-        return self.rows("SELECT coalesce(sum(last), 0) FROM chaos_account")[0][0]
+        return self.rows("SELECT coalesce(sum(last), 0) FROM ledger_account")[0][0]
 
     def last_effect(self):
-        return self.rows("SELECT coalesce(max(id), 0) FROM chaos_effect")[0][0]
+        query = "SELECT coalesce(max(id), 0) FROM ledger_effect WHERE \"group\" <> 'clock'"
+        return self.rows(query)[0][0]
 
     def positions(self):
         """The number of pending entries, and whether any group has some left to read."""
         pending, behind = 0, False
-        for key in self.keys:
+        for key, expected in self.groups_by_key.items():
             with self.topology.holder_of(key).client() as client:
                 try:
                     last = client.xinfo_stream(key)["last-generated-id"]
@@ -168,7 +195,7 @@ class System:
                 except redis.ResponseError:
                     last, groups = None, []
             pending += sum(group["pending"] for group in groups)
-            behind |= sum(group["last-delivered-id"] == last for group in groups) < len(GROUPS)
+            behind |= sum(group["last-delivered-id"] == last for group in groups) < expected
         return pending, behind
 
     def held_in_the_database(self):
@@ -181,4 +208,9 @@ class System:
         return entries + self.held_in_the_database()
 
     def is_idle(self):
-        return not self.held_in_the_database() and self.positions() == (0, False)
+        """A tick of the schedule is on its way for a moment in each second."""
+        for _ in range(5):
+            if not self.held_in_the_database() and self.positions() == (0, False):
+                return True
+            self.run_for(0.15)
+        return False

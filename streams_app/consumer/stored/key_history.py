@@ -33,6 +33,8 @@ class Sent(NamedTuple):
     time: datetime
     created_at: datetime
     is_erased: bool
+    is_on_its_way: bool = False
+    """Unless it was applied, it will come in its turn. Queuing it now would break order."""
 
     @classmethod
     def all_of(cls, group: Group, rows: "QuerySet[OutboxEvent]") -> "list[Sent]":
@@ -42,8 +44,10 @@ class Sent(NamedTuple):
         )
         scope, erased = group.stream.key_scope, OutboxEvent.State.ERASED
         return [
-            cls._make((at or LAST, id_, rows.db, (key, scope(tenant)), *rest, state == erased))
-            for at, id_, stream, state, key, tenant, *rest in found.iterator()
+            cls._make(
+                (at or LAST, id_, rows.db, (key, scope(tenant)), *rest, state == erased, False)
+            )
+            for at, id_, stream, state, key, tenant, *rest in found
             if stream == group.stream.name
         ]
 
@@ -108,13 +112,13 @@ def read(group: Group, keys: Collection[Key]) -> dict[Key, KeyHistory]:
     large = ("fields", "edited_fields", "error", "traceback", "history")
     conflicts: list[StoredEvent] = []
     # A stored event gets its dedup row before it loses its own, so read them in this order.
-    for row in _of_keys(rows_on(alias), keys).defer(*large).order_by("place", "id").iterator():
+    for row in _of_keys(rows_on(alias), keys).defer(*large).order_by("place", "id"):
         if (row.stream, row.group) == group.stored_as:
             found[key_of(group, row)].stored[row.identity] = row
             conflicts += [row] if row.state == row.State.RESOLVED and row.apply_anyway else []
     processed = _of_keys(ProcessedEvent.objects.using(alias), keys).order_by("id")
     names = ("stream", "group", "key_hash", TENANT, "event_id", "processed_at")
-    for stream, name, key_hash, tenant, event_id, time in processed.values_list(*names).iterator():
+    for stream, name, key_hash, tenant, event_id, time in processed.values_list(*names):
         if (stream, name) == group.stored_as:
             found[key_hash, scope(tenant)].applied[event_id] = time
     for row in conflicts:  # Applied anyway, and so without a dedup row of their own.

@@ -106,6 +106,8 @@ def _queue(
         verdicts, chosen = judge(list(chunk), Subscription()), dict[Delivery, Sent]()
         for delivery, sent in chunk.items():
             was_applied, verdict = sent.event_id in histories[sent.key].applied, verdicts[delivery]
+            if sent.is_on_its_way and verdict is Verdict.OWED and not was_applied:
+                continue
             if not (delivery.handler or delivery.error) or not Subscription().wants(delivery):
                 counts[NOT_SUBSCRIBED] += 1
             elif not _is_due(verdict, again=was_applied, reapply=request.reapply):

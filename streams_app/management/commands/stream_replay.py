@@ -4,6 +4,7 @@ from django.core.management.base import CommandParser
 
 from streams_app.broker import Broker
 from streams_app.consumer.stored.requeue import HANDLED, NOT_SUBSCRIBED, OVERTAKEN, QUEUED, Request
+from streams_app.db import registration
 from streams_app.errors import Refused
 from streams_app.management import arguments
 from streams_app.management.base import StreamsCommand
@@ -34,6 +35,8 @@ class Command(StreamsCommand):
         )
         if options["until"] and options["until"] < options["since"]:
             raise Refused("--until is earlier than --since.")
+        for refusal in registration.record_declarations([group]):
+            raise Refused(refusal)
         names = ("reapply", "until", "out_of_order", "dry_run")
         request = Request(**{name: options[name] for name in names})
         with Broker() as broker:

@@ -1,16 +1,20 @@
 """Switch one guarantee off, to show that the checker notices."""
 
+from django.db.backends.signals import connection_created
+
 from streams_app.broker import StreamKey
 from streams_app.consumer import dedup as dedup_rows
 from streams_app.consumer.ordering import Order, PendingAhead
 from streams_app.consumer.restore import Restorer
-from streams_app.consumer.stored import queues
+from streams_app.consumer.stored import queues, requeue
+from streams_app.models import StoredEvent
 from streams_app.outbox.cursor import PartitionWriter
 from streams_app.runtime.leader.audit_groups import Auditor
 
 
 def dedup():
     dedup_rows.insert = lambda *args, **kwargs: True
+    dedup_rows.ahead = lambda run: None
 
 
 def ordering():
@@ -38,3 +42,15 @@ def checkpoints():
         return begin_term(key, group, seen, note, None if seen else start)
 
     StreamKey.begin_term = never_rewind
+
+
+def durability():
+    def commit_lazily(connection, **kwargs):
+        connection.cursor().execute("SET synchronous_commit = off")
+
+    connection_created.connect(commit_lazily, weak=False)
+
+
+def placement():
+    requeue._place = lambda position: 0
+    requeue.confirm = lambda group, keys: StoredEvent.objects.update(requeued=None)

@@ -1,0 +1,1 @@
+"""What the chaos run and the fault sweep share: tables of facts and effects, and their checker."""

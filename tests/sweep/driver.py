@@ -1,0 +1,228 @@
+"""The process under test: the real relay and consumers, taking turns in one thread.
+
+Its monotonic clock moves only between turns, so a script makes the same round trips every time.
+"""
+
+import json
+import threading
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from io import StringIO
+
+from django.core.management import CommandError, call_command
+from django.db import connection, transaction
+
+from streams_app import Reject, Stream
+from streams_app.broker import Broker, StreamKey
+from streams_app.consumer.consumer import Consumer, Host
+from streams_app.consumer.stored.requeue import Request
+from streams_app.core.callbacks import noop
+from streams_app.core.declarations import registry
+from streams_app.core.entries import id_order
+from streams_app.db import registration
+from streams_app.db.connections import close_connections
+from streams_app.models import DeadLetter, Lease, OutboxEvent, StoredEvent
+from streams_app.operations import dead_letters
+from streams_app.operations.replay import replay_range
+from streams_app.outbox.relay import Relay
+from streams_app.runtime import orphans
+from streams_app.runtime.connections import ConnectionPool
+from streams_app.runtime.instructions import Instructions
+from streams_app.runtime.task import OUTAGES, Task
+from tests.ledger.models import Committed, Effect
+
+MOST_TURNS = 60
+HOURS = 10 * 3600 * 10**6
+PASSING_TIME = f"""
+    UPDATE streams_app_failedevent SET due_at = due_at - {HOURS}, created_at = created_at - {HOURS},
+        updated_at = updated_at - {HOURS}, claim_expires_at = claim_expires_at - {HOURS};
+    UPDATE streams_app_handlerstate SET next_probe_at = 0
+"""
+
+
+class Stuck(Exception):
+    pass
+
+
+class _NoWaiting(threading.Event):
+    def wait(self, timeout=None):
+        return False
+
+
+class Driver:
+    """A script's steps are its public methods."""
+
+    def __init__(self, scenario, round_trips, has_struck):
+        self.scenario, self.trips, self.has_struck = scenario, round_trips, has_struck
+        self.is_mended, self._now = False, 1000.0
+        time.monotonic = lambda: self._now
+        self.stream = Stream("s")
+        options = {"backoff": [3600], **scenario.handler}
+        self.stream.handler("posted", group="g", **options)(self._handle)
+        if any(promise.label == "next" for promise in scenario.promises):
+            self.stream.handler("forwarded", group="next")(partial(self._note, "next"))
+
+    # Handlers
+
+    def _note(self, label, event):
+        Effect.objects.create(group=label, **{n: event.data[n] for n in ("key", "seq", "token")})
+
+    def _handle(self, given):
+        for event in given if isinstance(given, list) else [given]:
+            does = event.data["does"]
+            if does == "poison":
+                raise Reject("poison")
+            if (does == "fails" and event.attempt == 1) or (
+                does in ("stubborn", "down") and not self.is_mended
+            ):
+                raise ConnectionError(does)
+            if does == "rival" and threading.current_thread() is threading.main_thread():
+                rival = threading.Thread(target=self._workers[-1]._step)
+                rival.start()
+                rival.join()
+            self._note("g", event)
+            if does == "forward":
+                self.stream.publish("forwarded", event.data, key=event.key)
+
+    # The parts under test, each in the task that a worker would give it
+
+    def start(self):
+        self._until_it_works(self._build)
+        if not self.scenario.counts_start_up:
+            with self.trips.counting(False):
+                self._turn(relay=True)
+
+    def _build(self):
+        stop, instructions, pool = _NoWaiting(), Instructions(), ConnectionPool(2)
+        registration.record_declarations(registry.groups())
+        instructions.refresh()
+        orphans.release("w", registry.groups(), instructions)
+        self._suspects_due = threading.Event()
+
+        def task(group, name, isolated=False):
+            parts = {"instructions": instructions, "borrow_connections": pool.borrow}
+            parts |= {"stopping": stop, "suspects_due": self._suspects_due, "deadlines": [0.0]}
+            one = Consumer(group, name, Host(**parts, burst=True, isolated=isolated), 0)
+            step = one.run_suspect if isolated else one.step
+            return Task(name, step, stop, interrupted=one.interrupted)
+
+        names = [f"w#{number}" for number in range(self.scenario.workers)]
+        self._workers = [task(group, name) for name in names for group in registry.groups()]
+        self._isolated = [task(group, "w#alone", True) for group in registry.groups()]
+        self._instructions, relay, own = (
+            instructions,
+            Relay("default", stop.wait, burst=True),
+            ConnectionPool(),
+        )
+
+        def relay_step():
+            with own.borrow("default"):
+                return relay.step()
+
+        self._relay = Task("relay", relay_step, stop, interrupted=lambda error: relay.forget())
+
+    def _turn(self, *, relay):
+        self._now += 6 if self.has_struck() else 0.4
+        for task in [*[self._relay] * relay, *self._workers]:
+            task._step()
+        if self._suspects_due.is_set():
+            self._suspects_due.clear()
+            for task in self._isolated:
+                task._step()
+
+    def _until_it_works(self, function):
+        for _ in range(MOST_TURNS):
+            try:
+                return function()
+            except OUTAGES:
+                close_connections()
+        raise Stuck(function)
+
+    def _aside(self, function):
+        """What the script itself does is no part of the test."""
+        with self.trips.counting(False):
+            return self._until_it_works(function)
+
+    def _look(self):
+        """Whether any event is unsent, whether any can run now, and whether any waits for time."""
+        with Broker() as broker:
+            state = StreamKey(broker, "s", -1).inspect()
+        groups = [state.groups.get(group.name) for group in registry.groups()]
+        is_read = all(
+            g and not g.pending and id_order(g.last_delivered) >= id_order(state.last_id)
+            for g in groups
+        )
+        rows = list(StoredEvent.objects.filter(state="waiting"))
+        is_due = any(row.due_at and row.due_at <= datetime.now(UTC) for row in rows)
+        held = set(DeadLetter.objects.values_list("active_queue", flat=True))
+        waits = any(row.active_queue not in held or row.due_at or row.place for row in rows)
+        return OutboxEvent.objects.filter(state__lt=4).exists(), is_due or not is_read, waits
+
+    def _run(self, *, lets_time_pass):
+        """After a fault, a few idle turns give the relay and the workers time to notice it."""
+        idle = 0
+        for _ in range(MOST_TURNS):
+            is_unsent, can_run, waits = self._aside(self._look)
+            if lets_time_pass and waits and not can_run and not is_unsent:
+                self._aside(lambda: connection.cursor().execute(PASSING_TIME))
+            if self.has_struck():  # As the heartbeat does; and a restored lease would take a while.
+                self._aside(self._instructions.refresh)
+                self._aside(lambda: Lease.objects.update(expires_at=0))
+            idle = 0 if is_unsent or can_run or (waits and lets_time_pass) else idle + 1
+            if idle > 3 * self.has_struck():
+                return
+            self._turn(relay=is_unsent or self.has_struck())
+        raise Stuck(self._aside(self._look))
+
+    # Steps
+
+    def publish(self, events):
+        def publish_all():
+            with transaction.atomic():
+                for key, _, does in (one.partition(" ") for one in events.split(", ")):
+                    seq = Committed.objects.count() + 1
+                    fact = {"key": ord(key), "seq": seq, "token": f"{key}{seq} {time.time_ns()}"}
+                    Committed.objects.create(**fact, poison=does == "poison")
+                    for _ in range(1 + (does == "twice")):
+                        data = {**fact, "does": does}
+                        self.stream.publish("posted", data, key=key, business_id=fact["token"])
+
+        self._aside(publish_all)
+
+    def work(self):
+        """Do what can be done without waiting."""
+        self._run(lets_time_pass=False)
+
+    def settle(self):
+        """Do all that needs no operator, and let the relay see that it is done."""
+        self._run(lets_time_pass=True)
+        self._relay._step()
+
+    def mend(self):
+        self.is_mended = True
+
+    def replay(self):
+        rows = DeadLetter.objects.filter(error__contains="ConnectionError")
+        self._until_it_works(lambda: dead_letters.replay(rows, "an operator"))
+
+    def reapply(self):
+        def reapply():
+            with Broker() as broker:
+                since, group = datetime(2000, 1, 1, tzinfo=UTC), registry.groups()[0]
+                replay_range(broker, group, since, Request(reapply=True), "an operator", noop)
+
+        self._until_it_works(reapply)
+
+    def finish(self):
+        """A restore may have undone the operator's replay. Return the audit's report."""
+        with self.trips.counting(False):
+            self.mend()
+            self.settle()
+            if self._aside(DeadLetter.objects.filter(error__contains="ConnectionError").exists):
+                self.replay()
+                self.settle()
+            with suppress(CommandError):
+                call_command("stream_audit", "--json", stdout=(output := StringIO()))
+        return json.loads(output.getvalue())

@@ -1,0 +1,67 @@
+"""Each scenario has some groups, what they promise, and a script.
+
+In `publish`, an event is its key, a letter, and then what its handler is to do. See `Driver`.
+"""
+
+from typing import NamedTuple
+
+from tests.ledger.checker import Promise
+
+POSTED = {"audited_types": ("posted",)}
+
+
+class Scenario(NamedTuple):
+    script: list[str]
+    handler: dict = {}
+    promises: tuple = (Promise("g", audit_counts_effects=True, **POSTED),)
+    workers: int = 1
+    counts_start_up: bool = False
+
+
+SCENARIOS = {
+    "plain": Scenario(
+        ["publish a, b, a, a twice, b, a", "settle", "publish a, b", "settle"],
+        counts_start_up=True,
+    ),
+    "retry": Scenario(["publish a, a fails, a, b", "work", "publish a", "settle"]),
+    "dead-letter": Scenario(
+        ["publish a stubborn, a, b poison, b", "settle", "mend", "replay", "settle"],
+        {"max_attempts": 1},
+    ),
+    "reapply": Scenario(
+        [
+            "publish a, a, a stubborn, a",
+            "settle",
+            "mend",
+            "reapply",
+            "replay",
+            "settle",
+        ],
+        {"max_attempts": 1},
+        (Promise("g", may_repeat="TRUE", **POSTED),),
+    ),
+    "batch": Scenario(["publish a, b, a fails, b, a twice, c", "settle"], {"batch": 10}),
+    "debounce": Scenario(
+        ["publish a, a, b", "work", "publish a", "settle"],
+        {"debounce": 3600},
+        (Promise("g", may_skip=True, **POSTED),),
+    ),
+    "breaker": Scenario(
+        [
+            "publish " + ", ".join(f"{key} down" for key in "abcdefghijk") + ", a",
+            "work",
+            "mend",
+            "settle",
+        ]
+    ),
+    "not-atomic": Scenario(
+        ["publish a, a fails, a, b", "settle"],
+        {"atomic": False},
+        (Promise("g", may_repeat="TRUE", **POSTED),),
+    ),
+    "publishing": Scenario(
+        ["publish a forward, a forward, b forward", "settle"],
+        promises=(Promise("g", **POSTED), Promise("next")),
+    ),
+    "rival": Scenario(["publish a rival, a, b, a rival, b, a", "settle"], workers=2),
+}
