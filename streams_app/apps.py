@@ -43,6 +43,6 @@ def _record_declarations(using: str, **kwargs: Any) -> None:
     # It is missing on an alias without our tables, and after migrating backwards.
     if aliases.has_table(using, DatabaseToken):
         identity.token_of(using)  # So that every backup from now on has it.
-        if using == aliases.home_alias():
+        if using == aliases.home_alias() and aliases.is_migrated(using):
             for refusal in registration.record_declarations(registry.groups(), deploying=True):
                 logging.getLogger("streams_app").warning("%s", refusal)

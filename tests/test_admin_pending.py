@@ -5,12 +5,17 @@ import re
 
 import pytest
 
+from streams_app.broker import Broker
 from streams_app.models import (
     DeadLetter,
     OperatorAction,
+    StoredEvent,
 )
+from streams_app.operations import pending_actions
+from streams_app.operations.pending import Address
 from tests.pages import BASE, ask, entry_link, follow, page
-from tests.world import publish_numbers
+from tests.world import publish_numbers, several_writers
+from tools.processes import wait_for
 
 
 def test_the_pel_is_filtered_and_paged_across_groups(world, boss):
@@ -96,3 +101,20 @@ def test_an_entry_is_not_moved_past_an_earlier_one_or_if_nothing_could_replay_it
     assert "An earlier entry for this key" in answer
     assert "no handler for the type other. Release the entry" in answer
     assert (len(world.pending()), DeadLetter.objects.count()) == (3, 0)
+
+
+@several_writers
+@pytest.mark.parametrize("handler", [{}, {"atomic": False}, {"on_dead": True}])
+def test_an_entry_that_is_moved_while_its_handler_succeeds_is_no_dead_letter(world, handler):
+    stream, latch = world.declare(**handler), world.latch()
+    publish_numbers(stream, [0], **latch.data)
+    world.background()
+    latch.entered()
+    (row,) = world.pending()
+    chosen = {Address("s", -1, "g", row["message_id"].decode()): row["consumer"].decode()}
+    action = pending_actions.move_to_dead_letters(Broker(), chosen, "ada")
+    assert action.count == DeadLetter.objects.count() == ("on_dead" not in handler)
+    latch.open()
+    publish_numbers(stream, [1])
+    wait_for(lambda: len(world.effects()) == 2 and not StoredEvent.objects.exists(), seconds=15)
+    assert (world.effects(), world.effects("on_dead")) == ([0, 1], [])

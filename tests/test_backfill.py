@@ -3,9 +3,11 @@ from django.core.management import CommandError
 from django.db.models import F
 
 from streams_app import Stream, muted
-from streams_app.models import Backfill
+from streams_app.models import Backfill, OutboxEvent
 from streams_app.operations import backfill
+from streams_app.operations.backfill import Backfiller
 from streams_app.testing import published
+from streams_app.tracking.links import trackers
 from tests.probe.models import Item, Seat
 from tests.world import in_thread, several_writers
 from tools.processes import wait_for
@@ -82,3 +84,27 @@ def test_it_goes_on_after_sigkill_in_order_with_live_changes(world):
         assert event.data["stock"] == expected
         stock[event.key] = expected
     assert not Backfill.objects.exists()
+
+
+class CurrentTenant:
+    name = None
+
+    def headers(self):
+        return {"tenant": self.name}
+
+
+def test_a_backfill_takes_its_tenant_as_a_live_change_would(world, monkeypatch):
+    world.configure(MIDDLEWARE=[f"{__name__}.CurrentTenant"])
+    monkeypatch.setattr(CurrentTenant, "name", "acme")
+    Item.objects.create(code="a")
+    tracker = next(one for one in trackers if one.model is Item)
+    (interrupted := Backfiller(tracker, None)).cursor.create(
+        identity=interrupted.identity, after="0"
+    )
+    monkeypatch.setattr(CurrentTenant, "name", "zenith")
+    assert not Backfiller(tracker, None).cursor.exists()
+    Backfiller(tracker, None).run(print)
+    assert list(OutboxEvent.objects.order_by("id").values_list("type", "tenant")) == [
+        ("item.created", "acme"),
+        ("item.snapshot", "zenith"),
+    ]

@@ -3,7 +3,7 @@
 import pytest
 from django.core.checks import run_checks
 
-from streams_app import Stream
+from streams_app import Stream, checks, testing
 from streams_app.consumer import pacing
 from streams_app.models import ProcessedEvent, StoredEvent
 from tests.probe.models import Item
@@ -94,3 +94,19 @@ def test_a_burst_larger_than_a_claim_runs_once_and_again_for_what_arrives_mid_ru
     latch.open()
     world.wait_for_effects(2)
     assert (world.effects(), ProcessedEvent.objects.count()) == ([1200, 1202], 1203)
+
+
+def test_check_refuses_debounce_with_once_per():
+    Stream("s").handler("t", group="g", debounce=1, once_per="order")(print)
+    (error,) = checks.check_declarations()
+    assert error.id == "streams_app.E010" and "once_per" in error.msg
+
+
+@pytest.mark.django_db(databases="__all__")
+def test_a_burst_has_one_tenant():
+    seen = []
+    (stream := Stream("s")).handler("t", group="g", debounce=5)(lambda e: seen.append(e.data))
+    for n, tenant in enumerate("aabba"):
+        stream.publish("t", n, key="k", headers={"tenant": tenant})
+    testing.drain(skip=10)
+    assert seen == [1, 3, 4]

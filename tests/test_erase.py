@@ -4,8 +4,9 @@ from django.core.management import CommandError
 
 from streams_app import Reject, Stream
 from streams_app.models import DeadLetter, OperatorAction, OutboxEvent
+from streams_app.operations.erase import Eraser
 from streams_app.runtime.leader.housekeeping import Housekeeper
-from tests.world import publish_numbers
+from tests.world import publish_numbers, several_writers
 from tools.processes import wait_for
 
 KEY, ADDRESS = "ann@example.com", "1 Rose PartitionCursor"
@@ -102,3 +103,64 @@ def test_max_age_trims_only_what_no_group_needs(world, caplog, group):
         assert len(world.entries()) == 3
     wait_for(lambda: (world.burst() if group else world.relay()) or not world.entries())
     assert "lost data" not in caplog.text
+
+
+@several_writers
+@pytest.mark.parametrize("handler", [{}, {"atomic": False}, {"batch": 5}])
+@pytest.mark.parametrize("then", ["fails", "succeeds"])
+def test_a_running_handler_brings_nothing_back(world, handler, then):
+    stream, latch = world.declare(**handler), world.latch()
+    data = {"address": ADDRESS, "fails": int(then == "fails"), **latch.data}
+    stream.publish("t", data, key=KEY, business_id=KEY)
+    world.background()
+    latch.entered()
+    world.command(*ERASE, "--force")
+    latch.open()
+    stream.publish("t", {"n": 1}, key="bob")
+    wait_for(lambda: world.effects(key="bob"))
+    stored = everything_stored(world)
+    assert KEY not in stored and ADDRESS not in stored and latch.calls == 1
+    assert len(world.effects(key=KEY)) == ("atomic" in handler)
+
+
+def test_without_force_an_event_that_comes_meanwhile_is_not_taken(world, monkeypatch):
+    stream, erase = world.declare(), Eraser._erase
+    stream.publish("t", {"n": 0}, key=KEY)
+    world.burst()
+
+    def publish_first(*arguments):
+        stream.publish("t", {"n": 1}, key=KEY)
+        world.relay()
+        erase(*arguments)
+
+    monkeypatch.setattr(Eraser, "_erase", publish_first)
+    with pytest.raises(CommandError, match="more events of this key have come"):
+        world.command(*ERASE)
+    world.burst()
+    assert world.effects() == [0, 1]
+
+
+@pytest.mark.parametrize("others", [1, 300])
+@pytest.mark.parametrize("is_needed", [False, True])
+def test_the_bytes_leave_redis_once_no_group_needs_their_neighbours(
+    world, own_redis, others, is_needed
+):
+    def is_in_a_snapshot():
+        own_redis.call("CONFIG", "SET", "rdbcompression", "no")
+        own_redis.call("SAVE")
+        snapshot = (own_redis.folder / "dump.rdb").read_bytes()
+        return ADDRESS.encode() in snapshot or KEY.encode() in snapshot
+
+    stream = world.declare()
+    publish_numbers(stream, range(others), keys=7)
+    stream.publish("t", {"address": ADDRESS, "broken_until": "/nonexistent"}, key=KEY)
+    world.burst()
+    world.command("stream_dlq", "discard", "--all")
+    publish_numbers(stream, range(others, 2 * others), keys=7)
+    world.relay() if is_needed else world.burst()
+    assert ("have not left Redis's memory" in world.command(*ERASE)) == is_needed
+    assert is_in_a_snapshot() == is_needed
+    world.burst()
+    assert not is_in_a_snapshot() and "have not left" not in world.command(*ERASE)
+    world.assert_in_order(2 * others)
+    assert len(world.entries()) >= 2 * others - 50

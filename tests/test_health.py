@@ -4,11 +4,12 @@ from datetime import UTC, datetime
 
 import pytest
 from django.core.management import CommandError
+from django.db.models import F
 from prometheus_client import generate_latest
 
 from streams_app import Stream
 from streams_app.core import clock
-from streams_app.models import OutboxEvent
+from streams_app.models import OutboxEvent, StoredEvent
 from streams_app.observability.metrics import StatusCollector, _buckets
 from tests.world import publish_numbers
 from tools.processes import wait_for
@@ -117,3 +118,14 @@ def test_a_removed_group_with_a_backlog_fails_the_check(world):
 def test_the_handler_histogram_reaches_from_under_a_millisecond_to_the_timeout():
     Stream("s").handler("t", group="g", timeout=900)(print)
     assert (min(_buckets()) < 0.001, max(_buckets()) >= 900) == (True, True)
+
+
+def test_an_event_that_keeps_failing_is_a_problem_until_it_succeeds(world):
+    publish_numbers(world.declare(backoff=[3600]), [0], fails=2)
+    world.burst()
+    StoredEvent.objects.update(created_at=F("created_at") - 3600 * 10**6)
+    for _ in range(2):
+        assert "age" in world.problems()
+        StoredEvent.objects.update(due_at=0)
+        world.burst()
+    assert (world.effects(), "age" in world.problems()) == ([0], False)

@@ -62,13 +62,12 @@ def test_an_overtaken_event_is_replayed_only_when_asked_and_the_others_go_ahead(
     assert OperatorAction.objects.latest("id").action == "replay out of order"
 
 
-def test_an_earlier_replay_overtakes_nothing_but_a_later_one_does(world, rejected):
-    first, second = DeadLetter.objects.filter(key="k1").order_by("id")
-    world.command("stream_dlq", "replay", first.id)
-    world.burst()
-    assert "Replayed 1 " in world.command("stream_dlq", "replay", second.id)
-    world.burst()
-    assert world.effects(key="k1") == [1, 3]
+@pytest.mark.parametrize(("order", "applied"), [("id", [1, 3]), ("-id", [3])])
+def test_an_earlier_replay_overtakes_nothing_but_a_later_one_does(world, rejected, order, applied):
+    for row in DeadLetter.objects.filter(key="k1").order_by(order):
+        world.command("stream_dlq", "replay", row.id)
+        world.burst()
+    assert world.effects(key="k1") == applied
 
 
 def test_a_conflict_that_was_applied_anyway_overtakes(world):

@@ -244,3 +244,20 @@ def test_a_pooler_cannot_hide_a_change_of_server_between_two_events(world, datab
         database_server.postgres.start()
         with pytest.raises(DatabaseError, match="the server has changed"):
             apply(10)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (3, 2), (2, 4), (3, 1)])
+def test_a_restore_to_before_a_change_of_partitions_keeps_order(world, before, after):
+    stream = world.declare(stream={"partitions": before})
+    world.burst()
+    publish_numbers(stream, range(20), keys=10)
+    world.relay()
+    world.forget_declarations()
+    stream = world.declare(stream={"partitions": after})
+    world.command("migrate", "-v0")
+    publish_numbers(stream, range(20, 40), keys=10)
+    restore = world.back_up()
+    world.burst()
+    restore()
+    world.burst()
+    world.assert_in_order(40)

@@ -1,11 +1,16 @@
-"""What release 0.1.0 stored, in every state, opens under this code."""
+"""What each released format holds, in every state, opens under this code."""
+
+from datetime import UTC, datetime
 
 import pytest
+from django.contrib.auth.models import Permission
 from django.core.management.color import no_style
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 
-from streams_app.models import DeadLetter, ScheduledEvent, StoredEvent
+from streams_app.core.notes import RedisCheckpoint
+from streams_app.db import identity
+from streams_app.models import DeadLetter, HandlerState, ScheduledEvent, StoredEvent
 from tests.upgrade import scenario
 from tests.world import on_postgres
 
@@ -16,9 +21,9 @@ OWED = sorted(RETRYING + BEHIND_A_RETRY + CLAIMED + EDITED + PENDING + SENT + UN
 SCHEDULED, CONFLICT = 51, 24
 
 
-def load_tables(tables):
+def load_tables(tables, migration):
     quote = connection.ops.quote_name
-    old_models = MigrationLoader(connection).project_state(("streams_app", "0001_initial")).apps
+    old_models = MigrationLoader(connection).project_state(("streams_app", migration)).apps
     with connection.cursor() as cursor:
         for name, table in tables.items():
             columns, marks = map(quote, table["columns"]), ["%s"] * len(table["columns"])
@@ -37,33 +42,49 @@ def load_stream(client, key, stream):
         client.execute_command("XADD", key, entry_id, *(part.encode("latin-1") for part in fields))
     for name, group in stream["groups"].items():
         client.xgroup_create(key, name, group["last_delivered"])
+        if note := group.get("note"):  # It names the database, which is this one now.
+            own = RedisCheckpoint(identity.owner_of("default"), *note)
+            client.xgroup_createconsumer(key, name, str(own))
         if group["pending"]:
             client.xclaim(key, name, "gone", 0, group["pending"], time=1, retrycount=1, force=True)
 
 
+@pytest.fixture(params=scenario.LAST_MIGRATION)
+def format_version(request):
+    return request.param
+
+
 @pytest.fixture
-def first_migration(world):
-    world.command("migrate", "streams_app", "0001", "-v0")
+def old_tables(world, format_version):
+    world.command("migrate", "streams_app", scenario.LAST_MIGRATION[format_version], "-v0")
     yield
     world.command("migrate", "-v0")
 
 
 @pytest.fixture
-def upgraded(world, first_migration):
-    recording = scenario.load(1)
-    load_tables(recording["tables"])
+def recorded(world, format_version, old_tables):
+    recording = scenario.load(format_version)
+    load_tables(recording["tables"], scenario.LAST_MIGRATION[format_version])
     for key, stream in recording["streams"].items():
         load_stream(world.redis(key), key, stream)
+
+
+def let_time_pass():
+    StoredEvent.objects.filter(due_at__lt=datetime(9000, 1, 1, tzinfo=UTC)).update(due_at=0)
+
+
+@pytest.fixture
+def upgraded(world, recorded):
     stream = scenario.declare(world)
     world.command("migrate", "-v0")
-    StoredEvent.objects.exclude(due_at=None).update(due_at=0)
+    let_time_pass()
     return stream
 
 
 @on_postgres
-def test_the_first_migration_builds_the_released_tables(first_migration):
+def test_the_released_migrations_build_the_released_tables(old_tables, format_version):
     with connection.cursor() as cursor:
-        for name, table in scenario.load(1)["tables"].items():
+        for name, table in scenario.load(format_version)["tables"].items():
             columns = connection.introspection.get_table_description(cursor, name)
             constraints = connection.introspection.get_constraints(cursor, name).values()
             indexes = [[c["columns"], c["unique"]] for c in constraints if not c["check"]]
@@ -86,7 +107,7 @@ def test_all_that_was_owed_is_applied_once_and_in_order(world, upgraded, then):
     assert world.effects(key="queue") == [30, 40, 50]
     assert world.effects(column="attempt", n__in=RETRYING + CLAIMED) == [2] * 4
     assert world.pending() == world.pending(key="flat") == []
-    assert dict(StoredEvent.objects.values_list("business_id", "state")) == {
+    assert dict(StoredEvent.objects.filter(group="g").values_list("business_id", "state")) == {
         "dead": "dead",
         "processed": "dead",
         "": "dead",
@@ -103,7 +124,7 @@ def test_what_was_applied_is_remembered(world, upgraded):
     world.redis().xadd("s", {**foreign, "id": "e4", "data": '{"n":4}'})
     world.redis("flat").xadd("flat", {"id": 5, "user": "u5", "n": 5})
     world.burst()
-    assert (sorted(world.effects()), DeadLetter.objects.count()) == (OWED, 3)
+    assert (sorted(world.effects()), DeadLetter.objects.filter(group="g").count()) == (OWED, 3)
 
 
 def test_the_outbox_still_covers_a_flush(world, upgraded):
@@ -120,3 +141,48 @@ def test_dead_letters_and_scheduled_events_can_still_be_acted_on(world, upgraded
     assert ScheduledEvent.objects.update(position=0) == 1
     world.burst()
     assert sorted(world.effects()) == sorted([*OWED, CONFLICT, SCHEDULED])
+
+
+@pytest.mark.parametrize("format_version", [2])
+@pytest.mark.parametrize("keys_per_tenant", [False, True])
+def test_gated_events_and_tenants_go_on_in_order(world, recorded, monkeypatch, keys_per_tenant):
+    monkeypatch.setenv("TEST_MENDED", "1")
+    world.declare("gated", "slow", stream={"keys_per_tenant": keys_per_tenant})
+    options = {"rate": "1000/s", "debounce": 0.001, "types": ["t", "unwanted"]}
+    scenario.declare_gated(world, **options, keys_per_tenant=keys_per_tenant)
+    world.command("migrate", "-v0")
+    let_time_pass()
+    HandlerState.objects.update(next_probe_at=0)
+    world.redis("gated").xgroup_destroy("gated", "h")  # So that it meets what it skipped again.
+    world.burst("--group", "h")
+    assert world.effects("h", key="held") == []
+    assert "Left 1." in world.command(
+        "stream_dlq", "replay", "--all", "--cause", "Reject", "--group", "h"
+    )
+    world.command("stream_dlq", "discard", "--all", "--key", "held")
+    world.burst("--group", "h")
+    by_key = {}
+    for key, n in zip(world.effects("h", "key"), world.effects("h"), strict=True):
+        by_key.setdefault(key.split()[0], []).append(n)
+    shared = by_key.pop("shared")
+    assert sorted(by_key.pop("down")) == list(range(140, 152))
+    assert by_key == {
+        "reapplied": [100, 101],
+        "rated": [111, 112],
+        "debounced": [122],
+        "snoozed": [130, 131],
+        "rejected": [163],
+        "replayed": [164],
+        "held": [181, 182],
+    }
+    for tenants_own in ([170, 172, 173], [171, 174]):
+        assert [n for n in shared if n in tenants_own] == tenants_own
+    assert keys_per_tenant or shared == list(range(170, 175))
+    assert "Everything is accounted for" in world.command("stream_audit")
+
+
+def test_the_permissions_keep_their_names(world):
+    own = Permission.objects.filter(content_type__app_label="streams_app")
+    found = set(own.values_list("content_type__model", "codename"))
+    assert {("failedevent", "run_failedevent"), ("deadletter", "replay_deadletter")} <= found
+    assert not any("storedevent" in name for pair in found for name in pair)

@@ -1,6 +1,7 @@
 """Which database alias holds what."""
 
 from django.db import connections, router
+from django.db.migrations.executor import MigrationExecutor
 from django.db.models import Model
 
 from streams_app.core.declarations import registry
@@ -27,6 +28,11 @@ def candidate_aliases() -> list[str]:
 
 def has_table(alias: str, model: type[Model] = OutboxEvent) -> bool:
     return model._meta.db_table in connections[alias].introspection.table_names()
+
+
+def is_migrated(alias: str) -> bool:
+    executor = MigrationExecutor(connections[alias])
+    return not executor.migration_plan(executor.loader.graph.leaf_nodes("streams_app"))
 
 
 def is_known_outbox(alias: str) -> bool:

@@ -3,16 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 
-from django.db import connections
-from django.db.migrations.executor import MigrationExecutor
-
 from streams_app.broker import Broker, StreamKey, presence, server
 from streams_app.consumer.ownership import require_own
 from streams_app.core.declarations import Group, registry
 from streams_app.core.hashing import partition_numbers
 from streams_app.core.text import suggest
 from streams_app.db import catalog, identity
-from streams_app.db.aliases import home_alias
+from streams_app.db.aliases import home_alias, is_migrated
 from streams_app.errors import (
     BrokerError,
     BrokerLoginFailed,
@@ -46,8 +43,7 @@ def _require_known(kind: str, name: str, known: Sequence[str]) -> None:
 
 def require_migrated(groups: Sequence[Group] = ()) -> None:
     for alias in dict.fromkeys([home_alias(), *(group.options.using for group in groups)]):
-        executor = MigrationExecutor(connections[alias])
-        if executor.migration_plan(executor.loader.graph.leaf_nodes("streams_app")):
+        if not is_migrated(alias):
             option = "" if alias == "default" else f" --database {alias}"
             raise Refused(
                 f"The streams_app tables on database {alias!r} are missing or out of date. "

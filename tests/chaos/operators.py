@@ -9,7 +9,8 @@ _PUBLISH = """
 from tests.chaos.producer import publish_fact, transaction
 with transaction.atomic():
     for seq in range(1, 13):
-        publish_fact(["async", "not atomic", "touched"][seq % 3], {key}, seq, seq == 4, seq % 2, {secret!r})
+        kind = ["async", "not atomic", "touched"][seq % 3]
+        publish_fact(kind, {key}, seq, seq == 4, seq % 2, {secret!r})
 """
 
 

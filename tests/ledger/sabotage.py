@@ -52,5 +52,5 @@ def durability():
 
 
 def placement():
-    requeue._place = lambda position: 0
+    requeue.place_of = lambda position: 0
     requeue.confirm = lambda group, keys: StoredEvent.objects.update(requeued=None)

@@ -89,9 +89,8 @@ def run_points(arguments):
         if (passed.total() + failed) % 500 == 0:
             print(f"{passed.total() + failed:,} points…", flush=True)
     print(", ".join(f"{name} {passed[name]:,}" for name in SCENARIOS if name in passed))
-    print(
-        f"{passed.total():,} points passed and {failed:,} failed, in {time.monotonic() - started:.0f} s"
-    )
+    seconds = time.monotonic() - started
+    print(f"{passed.total():,} points passed and {failed:,} failed, in {seconds:.0f} s")
     return not failed
 
 

@@ -31,7 +31,7 @@ class Point(NamedTuple):
     scenario: str
     fault: str = ""
     step: int = 0
-    """The fault strikes once the server has answered this round trip. A restore goes halfway back."""
+    """The fault strikes once this round trip is answered. A restore goes halfway back."""
 
     def __str__(self):
         return f"{self.scenario} {self.fault} {self.step}"

@@ -21,6 +21,11 @@ Key = tuple[int, str]
 """A key's hash, and its tenant if the stream has keys for each."""
 
 
+def place_of(position: int) -> int:
+    """In a key queue: ahead of every row that has only joined its end."""
+    return position - LAST - 1
+
+
 class Sent(NamedTuple):
     """An outbox row without its data. These sort in the order in which they must run."""
 

@@ -14,7 +14,7 @@ from typing import Any
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outboxes import delivery_of, load_rows
 from streams_app.consumer.stored import decisions, key_history, queues
-from streams_app.consumer.stored.key_history import LAST, Key, KeyHistory, Sent
+from streams_app.consumer.stored.key_history import Key, KeyHistory, Sent, place_of
 from streams_app.consumer.stored.owed import Verdict, judge
 from streams_app.consumer.stored.transitions import Move, amend, move, with_ids
 from streams_app.consumer.subscription import Subscription
@@ -46,10 +46,6 @@ class Request:
         if self.out_of_order:
             return Requeued.OUT_OF_ORDER.value
         return (Requeued.REAPPLY_LATER_ONES if self.reapply else Requeued.UNLESS_OVERTAKEN).value
-
-
-def _place(position: int) -> int:
-    return position - LAST - 1
 
 
 def requeue(group: Group, events: Sequence[Sent], request: Request) -> Iterator[Counter[str]]:
@@ -143,7 +139,7 @@ def _insert(
         sent = chosen[delivery]
         return {
             **request.columns,
-            "place": _place(sent.position) if is_ordered else 0,
+            "place": place_of(sent.position) if is_ordered else 0,
             "requeued": request.requeued if is_ordered else None,
             "apply_anyway": sent.event_id in histories[sent.key].applied,
         }
@@ -165,7 +161,7 @@ def _place_earlier_rows(group: Group, history: KeyHistory, position: int) -> Non
     reached = 0
     for row in rows:
         reached = max(reached, history.position_of(row))
-        amend(with_ids(group.options.using, [row.id]).filter(place=0), place=_place(reached))
+        amend(with_ids(group.options.using, [row.id]).filter(place=0), place=place_of(reached))
 
 
 def confirm(group: Group, keys: Collection[Key]) -> None:
