@@ -88,7 +88,7 @@ def network(rigs: Rigs) -> Figures:
 
 def threads(rigs: Rigs) -> Figures:
     rig, ours = _slow(rigs), []
-    for count in (1, 2):
+    for count in (2, 4, 8):
         _fill(rig, "fill_outbox", BACKLOG)
         ours.append(_ours(rig, BACKLOG, "--threads", count))
     yield "threads ours", max(ours)

@@ -1,5 +1,7 @@
 """Every commit waits for the disk, also one that begins the next event's transaction."""
 
+from dataclasses import dataclass
+
 import pytest
 from django.db import connection, transaction
 
@@ -120,3 +122,27 @@ def test_an_orm_cache_sees_the_end_of_every_transaction(world, monkeypatch):
     monkeypatch.setattr(transaction.Atomic, "__exit__", note_commit)
     world.burst("-v0")
     assert set(counts) >= set(range(1, 31))
+
+
+def test_an_event_that_fails_before_its_handler_is_not_stored_in_the_chained_transaction(
+    world, chained
+):
+    stream = Stream("s")
+
+    @stream.event("t")
+    @dataclass
+    class Fickle:
+        n: int
+
+        def __post_init__(self):
+            if self.n == 1 and chained:
+                raise ValueError
+
+    @stream.handler(Fickle, group="g", batch=10, max_attempts=1)
+    def handle(events):
+        (event,) = events
+        Effect.objects.create(group="g", n=event.data.n)
+
+    stream.publish_many([Fickle(0), Fickle(1)])
+    world.burst("-v0")
+    assert (world.effects(), DeadLetter.objects.count(), len(chained)) == ([0], 1, 1)

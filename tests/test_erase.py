@@ -3,10 +3,11 @@ from django.apps import apps
 from django.core.management import CommandError
 
 from streams_app import Reject, Stream
+from streams_app.consumer.stored import requeue
 from streams_app.models import DeadLetter, OperatorAction, OutboxEvent
 from streams_app.operations.erase import Eraser
 from streams_app.runtime.leader.housekeeping import Housekeeper
-from tests.world import publish_numbers, several_writers
+from tests.world import in_thread, publish_numbers, several_writers
 from tools.processes import wait_for
 
 KEY, ADDRESS = "ann@example.com", "1 Rose PartitionCursor"
@@ -164,3 +165,39 @@ def test_the_bytes_leave_redis_once_no_group_needs_their_neighbours(
     assert not is_in_a_snapshot() and "have not left" not in world.command(*ERASE)
     world.assert_in_order(2 * others)
     assert len(world.entries()) >= 2 * others - 50
+
+
+@several_writers
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_reapply_that_has_yet_to_commit_brings_nothing_back(world, monkeypatch, ordered):
+    world.declare(options={"ordered": ordered}).publish("t", {"n": 0, "at": ADDRESS}, key=KEY)
+    world.burst()
+    insert = requeue._insert
+
+    def insert_and_erase(*arguments):
+        insert(*arguments)
+        in_thread(lambda: world.command(*ERASE)).join()
+
+    monkeypatch.setattr(requeue, "_insert", insert_and_erase)
+    world.command("stream_replay", "s", "g", "--since", "1h", "--reapply")
+    assert ADDRESS not in everything_stored(world)
+    world.burst()
+    assert world.effects() == [0]
+
+
+def test_many_erased_entries_take_no_more_neighbours_than_one(world):
+    world.declare(types=["other"])
+    for n in range(1200):
+        entry = {"specversion": "1.0", "id": n, "type": "t"}
+        world.redis().xadd("s", entry | {"subject": KEY if 600 <= n < 615 else "bob"})
+    world.burst()
+    world.command(*ERASE)
+    assert len(world.entries()) == 1200 - 15 - 2 * 99
+
+
+def test_a_group_that_only_redis_knows_needs_force_too(world):
+    world.declare().publish("t", {}, key=KEY)
+    world.burst()
+    world.redis().xgroup_create("s", "theirs", "0")
+    with pytest.raises(CommandError, match="--force"):
+        world.command(*ERASE)

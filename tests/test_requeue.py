@@ -9,7 +9,7 @@ from django.db.models import F
 
 from streams_app import Stream, context
 from streams_app.models import DeadLetter, ProcessedEvent, StoredEvent
-from streams_app.operations import dead_letters
+from streams_app.operations import dead_letters, waiting
 from tests.probe.models import Item
 from tests.test_audit import audit
 from tests.world import publish_numbers, several_writers
@@ -304,3 +304,39 @@ def test_the_audit_takes_a_batch_as_one_step_and_says_what_it_cannot_see(world):
     assert "s/g was not checked for order: 1 applied with no outbox row" in report
     assert "s/loose was not checked for order: any event" in report
     assert "Everything is accounted for" in report
+
+
+def test_a_reapply_that_was_given_up_leaves_nothing_behind(world):
+    stream = world.declare()
+    publish_numbers(stream, [0])
+    world.burst()
+    world.command(*REAPPLY)
+    waiting.cancel_retries(StoredEvent.objects.all(), "ada")
+    world.command("stream_dlq", "discard", "--all")
+    publish_numbers(stream, [1])
+    since = now()
+    publish_numbers(stream, [2])
+    world.burst()
+    world.command("stream_replay", "s", "g", "--since", since, "--reapply")
+    world.burst()
+    assert world.effects() == [0, 1, 2, 2]
+
+
+def test_an_event_does_not_overtake_itself(world):
+    stream, fix = world.declare(), world.latch()
+    publish_numbers(stream, [0], broken_until=str(fix.path))
+    for _ in range(2):
+        world.burst()
+        fix.open()
+        assert "Replayed 1 " in world.command("stream_dlq", "replay", "--all")
+        world.burst()
+        fix.path.unlink()
+        world.command(*REAPPLY)
+    assert world.effects() == [0, 0]
+
+
+def test_a_replay_says_what_lies_ahead_of_the_group(world):
+    publish_numbers(world.declare(), range(3))
+    world.command("migrate", "-v0")
+    world.relay()
+    assert "Left 3 that the group has not finished reading" in world.command(*REPLAY)

@@ -19,6 +19,14 @@ def test_a_seeded_sample_of_the_fault_sweep():
     assert "40 points passed and 0 failed" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_every_restore_of_the_plain_scenario():
+    """One point has Django reopen its connection unasked, after a rollback has failed."""
+    done = sweep("plain", "restore")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_a_failure_prints_the_command_that_repeats_it():
     failed = sweep("plain", "flush", "--sabotage", "recovery", "--sample", "12")
     command = re.search(r"FAILED\. lost.*\n  \S+ -m tests\.sweep (.*)", failed.stdout)[1]

@@ -156,10 +156,10 @@ class StreamKey:
         reply = self.call("XRANGE", start, end, "COUNT", count)
         return [Entry(self.partition, entry_id.decode(), fields) for entry_id, fields in reply]
 
-    def beside(self, entry_id: str, count: int, *, backward: bool) -> list[Entry]:
+    def walk(self, start: str, count: int, *, backward: bool) -> list[Entry]:
         """Nearest first."""
         command, end = ("XREVRANGE", "-") if backward else ("XRANGE", "+")
-        reply = self.call(command, f"({entry_id}", end, "COUNT", count)
+        reply = self.call(command, start, end, "COUNT", count)
         return [Entry(self.partition, id_.decode(), fields) for id_, fields in reply]
 
     def newest(self, count: int) -> list[Entry]:

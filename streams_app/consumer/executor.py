@@ -26,7 +26,7 @@ from streams_app.db.dialects import dialect_of
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error, must_run_again
 from streams_app.db.sqlite import is_busy
 from streams_app.db.transactions import OWN_TIMEOUT, guarded_transaction
-from streams_app.errors import Conflict, GroupChanged, Overtaken, Reject, Retry, Snooze, Superseded
+from streams_app.errors import Conflict, Overtaken, Reject, Retry, Snooze, Superseded
 from streams_app.models import StoredEvent
 
 LANDS_WITHIN = 0.25
@@ -53,21 +53,18 @@ class Executor:
     def __init__(self, caller: Caller, stopping: threading.Event) -> None:
         self.caller = caller
         self.stopping = stopping
+        self.server = identity.SameServer(caller.alias)
         self.commits = ChainedCommits()
 
     def execute(self, run: Run, following: Run | None = None) -> Outcome | Split:
         """The run's commit may also begin the transaction of the `following` one."""
-        server = identity.server_of_session(connections[self.caller.alias])
-        result = self._execute(run, following, server)
-        self._require_server(server)
-        return result
+        try:
+            return self._execute(run, following)
+        finally:
+            if self.commits.has_begun(run):  # Its handler was not reached.
+                self.commits.roll_back()
 
-    def _require_server(self, server: str) -> None:
-        """Another may have lost earlier events, and an outcome there would get ahead of them."""
-        if identity.server_of_session(connections[self.caller.alias]) != server:
-            raise GroupChanged
-
-    def _execute(self, run: Run, following: Run | None, server: str) -> Outcome | Split:
+    def _execute(self, run: Run, following: Run | None) -> Outcome | Split:
         first = run[0]
         if first.handler is None:
             return _without_handler(first)
@@ -79,9 +76,11 @@ class Executor:
             return outcome
         started = time.perf_counter()
         try:
-            self._apply(first.handler, run, following, server)
+            self._apply(first.handler, run, following)
         except _AlreadyApplied:
-            return _repeated(run) or self.execute(run)  # The row was pruned meanwhile.
+            result = _repeated(run)
+            self.server.require()
+            return result or self.execute(run)  # The row was pruned meanwhile.
         except UserCodeFailed as failed:
             is_slow = time.perf_counter() - started > LANDS_WITHIN
             return (
@@ -107,7 +106,7 @@ class Executor:
             return dead(delivery, Failure.of(error, delivery))
         return None
 
-    def _apply(self, handler: Handler, run: Run, following: Run | None, server: str) -> None:
+    def _apply(self, handler: Handler, run: Run, following: Run | None) -> None:
         if any(map(dedup.must_look, run)) and not run[0].applies_anyway and dedup.find(run):
             raise _AlreadyApplied
         call = Call(run)
@@ -128,7 +127,7 @@ class Executor:
             connection = connections[self.caller.alias]
             dialect_of(connection).restore_session(connection)
             self.caller.call(call, function, None)
-            self._record_success(call, server)
+            self._record_success(call)
 
     def _before_commit(self, call: Call) -> None:
         is_slow, applies_anyway = call.seconds > LANDS_WITHIN, call.run[0].applies_anyway
@@ -139,11 +138,11 @@ class Executor:
         if applies_anyway:  # Dedup could not keep it from running again.
             queues.resolve(call.run)
 
-    def _record_success(self, call: Call, server: str) -> None:
+    def _record_success(self, call: Call) -> None:
         """The work is done and cannot be undone, so it is worth some patience not to repeat it."""
         for tries in range(1, _RECORD_TRIES + 1):
             try:
-                self._require_server(server)
+                self.server.require()
                 with guarded_transaction(self.caller.alias):
                     dedup.insert(connections[self.caller.alias], call.run, OWN_TIMEOUT)
                     self._before_commit(call)

@@ -29,6 +29,7 @@ class Loop:
     def run_round(self, source: Source) -> bool:
         """Read, order, plan, execute, complete. Return whether any event was ready."""
         with self.executor.caller.noticing_altered_session():
+            self.executor.server.note()
             source.read()
             ready = source.in_order()
             runs = self._follow(self.planner.plan(ready, source.busy_keys), source)
@@ -47,6 +48,7 @@ class Loop:
 
     def _run_first(self, runs: deque[Run], source: Source) -> deque[Run]:
         """Return those that are left."""
+        self.executor.server.require()
         if instead := self.gate.admit(runs):
             return self._follow(instead, source)
         run = runs.popleft()
@@ -54,6 +56,7 @@ class Loop:
         if isinstance(result, Split):
             runs.extendleft(map(_keep_apart, reversed(result)))
             return runs
+        self.executor.server.require()
         outcome = self.completer.complete(self.gate.review(result), source)
         if outcome.holds_key:
             return self._follow(defer_behind(outcome.deliveries, runs), source)
@@ -68,6 +71,7 @@ class Loop:
     def _follow(self, plan: Plan, source: Source) -> deque[Run]:
         """Complete what the plan has settled, and return what it leaves to run."""
         for outcome in plan.outcomes:
+            self.executor.server.require()
             self.completer.complete(outcome, source)
         return deque(plan.runs)
 

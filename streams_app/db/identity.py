@@ -11,6 +11,7 @@ from streams_app.db.dialect import once_per_session
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import fetch_hot
 from streams_app.db.transactions import guarded_transaction
+from streams_app.errors import GroupChanged
 from streams_app.models import DatabaseToken
 
 
@@ -36,9 +37,22 @@ def _read_server(connection: Any) -> str:
     return server_of(connection.alias)
 
 
-def server_of_session(connection: Any) -> str:
-    """Like `server_of`, but asked only once on each connection."""
-    return once_per_session(connection, _read_server)
+class SameServer:
+    """Django reopens a connection unasked if a rollback fails, perhaps to a restored database.
+
+    That may have lost earlier events, and an outcome there would get ahead of them.
+    """
+
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+        self._noted = ""
+
+    def note(self) -> None:
+        self._noted = once_per_session(connections[self.alias], _read_server)
+
+    def require(self) -> None:
+        if once_per_session(connections[self.alias], _read_server) != self._noted:
+            raise GroupChanged
 
 
 def owner_of(alias: str) -> Owner:

@@ -85,12 +85,14 @@ class Migration(migrations.Migration):
             options={"default_permissions": ()},
         ),
         migrations.CreateModel(
-            name="ErasedEntry",
+            name="ErasedRange",
             fields=[
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),
                 ("stream", models.CharField(max_length=120)),
                 ("partition", models.SmallIntegerField()),
-                ("entry_id", models.CharField(max_length=41)),
+                ("first_id", models.CharField(max_length=41)),
+                ("last_id", models.CharField(max_length=41)),
+                ("is_open", models.BooleanField()),
             ],
             options={"default_permissions": ()},
         ),

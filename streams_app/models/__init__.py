@@ -11,7 +11,7 @@ from streams_app.models.control import (
 from streams_app.models.inbox import DeadLetter, FailedEvent, ProcessedEvent, StoredEvent
 from streams_app.models.outbox import (
     Backfill,
-    ErasedEntry,
+    ErasedRange,
     OutboxEvent,
     PartitionCursor,
     ScheduledEvent,
@@ -27,7 +27,7 @@ __all__ = [
     "Checkpoint",
     "DatabaseToken",
     "DeadLetter",
-    "ErasedEntry",
+    "ErasedRange",
     "FailedEvent",
     "GroupRecord",
     "HandlerState",

@@ -151,19 +151,22 @@ class PartitionCursor(models.Model):
         return self._state.db
 
 
-class ErasedEntry(models.Model):
-    """An entry that was deleted from Redis, which has yet to free its bytes."""
+class ErasedRange(models.Model):
+    """Entries that may share a node of Redis's with an erased one, and so keep its bytes there."""
 
     id = models.BigAutoField(primary_key=True)
     stream = models.CharField(max_length=120)
     partition = models.SmallIntegerField()
-    entry_id = models.CharField(max_length=41)
+    first_id = models.CharField(max_length=41)
+    last_id = models.CharField(max_length=41)
+    # It was in the stream's last node, which later entries may have joined.
+    is_open = models.BooleanField()
 
     class Meta:
         default_permissions = ()
 
     def __str__(self) -> str:
-        return self.entry_id
+        return f"{self.first_id} to {self.last_id}"
 
 
 class Backfill(models.Model):

@@ -25,7 +25,6 @@ from streams_app.db.aliases import candidate_aliases, has_table, home_alias, out
 from streams_app.errors import Refused
 from streams_app.models import (
     ActionSubject,
-    ErasedEntry,
     OutboxEvent,
     PartitionCursor,
     ProcessedEvent,
@@ -122,12 +121,13 @@ class Eraser:
     def _find_entries(self, found: Findings, stream: str, key: StreamKey) -> set[str]:
         """Return their events' IDs. A group that passes one meanwhile only seems to owe it."""
         state, ids, event_ids = key.inspect(), list[str](), set[str]()
+        unknown = state.groups.keys() - {r.name for r in self._records if r.stream == stream}
         for entry in self._entries(stream, key):
             message = payloads.read(stream, entry)
             event_type, event_id = (message.type, message.id) if message else ("", entry.id)
             ids.append(entry.id)
             event_ids.add(event_id)
-            for name in self._readers(stream, event_type if message else None):
+            for name in [*self._readers(stream, event_type if message else None), *unknown]:
                 if standing := _standing(key, state, name, entry):
                     found.owe(stream, name, event_type, event_id, standing)
                     if group := registry.find_group(stream, name):
@@ -222,7 +222,7 @@ class Eraser:
     def purge(self) -> list[str]:
         """Return the Redis keys whose memory still holds erased entries."""
         keys = self._redis_keys()
-        return [key.name for stream, key in keys if purge.purge(stream, key, self.aliases)]
+        return [key.name for stream, key in keys if not purge.purge(stream, key, self.aliases)]
 
 
 def _standing(key: StreamKey, state: KeyState, group: str, entry: Entry) -> str:
@@ -237,9 +237,9 @@ def _standing(key: StreamKey, state: KeyState, group: str, entry: Entry) -> str:
 
 
 def _delete_entries(stream: str, key: StreamKey, entry_ids: Sequence[str]) -> None:
+    if entry_ids:
+        purge.note_neighbours(stream, key, entry_ids)
     for ids in in_chunks(entry_ids):
-        place = {"stream": stream, "partition": key.partition}
-        purge.erased_entries().bulk_create([ErasedEntry(**place, entry_id=one) for one in ids])
         for group in key.inspect().groups:
             key.call("XACK", group, *ids)
         key.delete(ids)

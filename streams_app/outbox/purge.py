@@ -12,19 +12,20 @@ from streams_app.broker import StreamKey, server
 from streams_app.broker.server import NodeSize
 from streams_app.conf import get_settings
 from streams_app.core import clock, codec
+from streams_app.core.chunks import CHUNK, in_chunks
 from streams_app.core.declarations import registry
-from streams_app.core.entries import Entry, position_at, to_position
-from streams_app.db import catalog, identity, paging
+from streams_app.core.entries import Entry, id_order, position_at, to_position
+from streams_app.db import catalog, identity
 from streams_app.db.aliases import home_alias
-from streams_app.models import ErasedEntry, PartitionCursor
+from streams_app.models import ErasedRange, PartitionCursor
 from streams_app.outbox.cursor import anchors_of
 from streams_app.outbox.progress import Progress
 
 _PAGE = 10
 
 
-def erased_entries() -> QuerySet[ErasedEntry]:
-    return ErasedEntry.objects.using(home_alias())
+def _ranges() -> QuerySet[ErasedRange]:
+    return ErasedRange.objects.using(home_alias())
 
 
 def _least_size(entry: Entry) -> int:
@@ -32,21 +33,33 @@ def _least_size(entry: Entry) -> int:
     return sum(1 if value.lstrip(b"-").isdigit() else len(value) for value in entry.fields[1::2])
 
 
-def _outward(key: StreamKey, entry_id: str, *, backward: bool) -> Iterator[Entry]:
-    while page := key.beside(entry_id, _PAGE, backward=backward):
+def _outward(key: StreamKey, start: str, *, backward: bool) -> Iterator[Entry]:
+    while page := key.walk(start, _PAGE, backward=backward):
         yield from page
-        entry_id = page[-1].id
+        start = f"({page[-1].id}"
 
 
-def _neighbours(entries: Iterator[Entry], node: NodeSize) -> tuple[list[Entry], bool]:
-    """Those on one side that may be in the same node, and whether they end the stream."""
-    found, size = list[Entry](), 0
-    for entry in entries:
+def _furthest(key: StreamKey, entry_id: str, node: NodeSize, *, backward: bool) -> tuple[str, bool]:
+    """The last entry on one side that may be in the same node, and whether it ends the stream."""
+    size = 0
+    for count, entry in enumerate(_outward(key, f"({entry_id}", backward=backward), 1):
         size += _least_size(entry)
-        if size >= node.bytes or len(found) + 1 >= node.entries:
-            return found, False
-        found.append(entry)
-    return found, True
+        if size >= node.bytes or count >= node.entries:
+            return entry_id, False
+        entry_id = entry.id
+    return entry_id, True
+
+
+def note_neighbours(stream: str, key: StreamKey, entry_ids: Sequence[str]) -> None:
+    """Call this before any of these is deleted, or each range would reach further than the last."""
+    node, found = server.node_size(key.broker, key.name), list[ErasedRange]()
+    for entry_id in entry_ids:
+        if not found or id_order(entry_id) > id_order(found[-1].last_id):
+            first, _ = _furthest(key, entry_id, node, backward=True)
+            found.append(ErasedRange(stream=stream, partition=key.partition, first_id=first))
+        last, found[-1].is_open = _furthest(key, entry_id, node, backward=False)
+        found[-1].last_id = entry_id if found[-1].is_open else last
+    _ranges().bulk_create(found, batch_size=CHUNK)
 
 
 def _dispensable(stream: str, key: StreamKey, aliases: Sequence[str]) -> Callable[[Entry], bool]:
@@ -65,20 +78,30 @@ def _dispensable(stream: str, key: StreamKey, aliases: Sequence[str]) -> Callabl
     return lambda entry: to_position(entry.id) <= through
 
 
-def purge(stream: str, key: StreamKey, aliases: Sequence[str]) -> int:
-    """Return how many erased entries may still be in Redis's memory."""
-    rows, left = erased_entries().filter(stream=stream, partition=key.partition), 0
-    if not rows.exists():
-        return 0
+def purge(stream: str, key: StreamKey, aliases: Sequence[str]) -> bool:
+    """Return whether no erased entry is left in Redis's memory."""
+    if not (ranges := list(_ranges().filter(stream=stream, partition=key.partition))):
+        return True
     may_go, node = _dispensable(stream, key, aliases), server.node_size(key.broker, key.name)
-    for row_id, _, entry_id in paging.each(rows, "id", "entry_id"):
-        before, _ = _neighbours(_outward(key, entry_id, backward=True), node)
-        after, is_last_node = _neighbours(_outward(key, entry_id, backward=False), node)
-        if is_free := all(map(may_go, [*before, *after])):
-            key.delete([entry.id for entry in [*before, *after]])
-        # A new entry may have joined the last node meanwhile.
-        if is_free and not (is_last_node and key.beside(entry_id, 1, backward=False)):
-            rows.filter(id=row_id).delete()
-        else:
-            left += 1
-    return left
+    freed = [one.id for one in ranges if _free(key, one, node, may_go)]
+    for ids in in_chunks(freed):
+        _ranges().filter(id__in=ids).delete()
+    return len(freed) == len(ranges)
+
+
+def _free(
+    key: StreamKey, one: ErasedRange, node: NodeSize, may_go: Callable[[Entry], bool]
+) -> bool:
+    last, is_at_end = (
+        _furthest(key, one.last_id, node, backward=False) if one.is_open else (one.last_id, False)
+    )
+    ids = []
+    for entry in _outward(key, last, backward=True):
+        if id_order(entry.id) < id_order(one.first_id):
+            break
+        if not may_go(entry):
+            return False
+        ids.append(entry.id)
+    key.delete(ids)
+    # A new entry may have joined the last node meanwhile.
+    return not (is_at_end and key.walk(f"({last}", 1, backward=False))

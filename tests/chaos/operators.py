@@ -17,15 +17,16 @@ with transaction.atomic():
 def pause(system, rng):
     group = rng.choice(["ledger/batched", "features/mixed", "features/debounced"])
     system.operate("stream_group", "pause", group)
-    system.run_busily_for(rng.uniform(1, 2), pace=1)
+    system.run_for(rng.uniform(1, 2))
     system.operate("stream_group", "resume", group)
 
 
 def replay(system, rng):
     """The stubborn events succeed for a while. Poison is left out, or dies again."""
     system.mended.touch()
-    system.operate("stream_dlq", "replay", "--all", "--stream", FEATURES)
-    system.run_busily_for(1, pace=1)
+    for cause in ("Stubborn", "Reject"):  # Not what a restore has taken out of the outbox.
+        system.operate("stream_dlq", "replay", "--all", "--stream", FEATURES, "--cause", cause)
+    system.run_for(1)
     system.mended.unlink()
 
 
@@ -55,7 +56,8 @@ def erase(system, rng):
 def repair(system, rng):
     """Someone acknowledges a paused group's entries for it."""
     system.operate("stream_group", "pause", FEATURES, "projection")
-    system.run_busily_for(2, pace=1)
+    system.run_for(1.5)
+    system.run_busily_for(0.5)
     with system.topology.holder_of(FEATURES).client() as client:
         if client.exists(FEATURES) and b"projection" in [
             g["name"] for g in client.xinfo_groups(FEATURES)

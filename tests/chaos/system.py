@@ -80,7 +80,8 @@ class System:
                 process = subprocess.Popen(
                     command, cwd=ROOT, env=self.environment, stdout=log, stderr=log
                 )
-            self.run_busily_until(lambda one=process: one.poll() is not None, arguments[0], pace=1)
+            self.allow(self.committed() + 100)
+            self.run_until(lambda one=process: one.poll() is not None, arguments[0])
             if not process.wait():
                 return
         self.surprises.append(f"{arguments[0]} failed; see operator.log")
@@ -153,9 +154,9 @@ class System:
         (self.folder / "next").write_text(str(events))
         (self.folder / "next").replace(self.folder / "allowance")
 
-    def run_busily_for(self, seconds, pace=30):
+    def run_busily_for(self, seconds):
         deadline = time.monotonic() + seconds
-        self.run_busily_until(lambda: time.monotonic() > deadline, "time to pass", pace)
+        self.run_busily_until(lambda: time.monotonic() > deadline, "time to pass")
 
     def run_until(self, condition, what, meanwhile=lambda: None):
         deadline = time.monotonic() + 120
@@ -166,9 +167,9 @@ class System:
             meanwhile()
             self.run_for(0.1)
 
-    def run_busily_until(self, condition, what, pace=30):
+    def run_busily_until(self, condition, what):
         """With some traffic, whatever share of the events has been reached."""
-        self.run_until(condition, what, lambda: self.allow(self.committed() + pace))
+        self.run_until(condition, what, lambda: self.allow(self.committed() + 30))
 
     def rows(self, query):
         with self.postgres.connect("chaos") as database:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from functools import partial
 from io import StringIO
 
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError
 from django.db import connection, transaction
 
 from streams_app import Reject, Stream
@@ -23,6 +23,7 @@ from streams_app.core.declarations import registry
 from streams_app.core.entries import id_order
 from streams_app.db import registration
 from streams_app.db.connections import close_connections
+from streams_app.management.commands.stream_audit import Command as AuditCommand
 from streams_app.models import DeadLetter, Lease, OutboxEvent, StoredEvent
 from streams_app.operations import dead_letters
 from streams_app.operations.replay import replay_range
@@ -56,7 +57,7 @@ class Driver:
 
     def __init__(self, scenario, round_trips, has_struck):
         self.scenario, self.trips, self.has_struck = scenario, round_trips, has_struck
-        self.is_mended, self._now = False, 1000.0
+        self.is_mended, self._is_finishing, self._now = False, False, 1000.0
         time.monotonic = lambda: self._now
         self.stream = Stream("s")
         options = {"backoff": [3600], **scenario.handler}
@@ -161,7 +162,7 @@ class Driver:
         return OutboxEvent.objects.filter(state__lt=4).exists(), is_due or not is_read, waits
 
     def _run(self, *, lets_time_pass):
-        """After a fault, a few idle turns give the relay and the workers time to notice it."""
+        """At the end, a few idle turns give the relay and the workers time to notice a fault."""
         idle = 0
         for _ in range(MOST_TURNS):
             is_unsent, can_run, waits = self._aside(self._look)
@@ -171,7 +172,7 @@ class Driver:
                 self._aside(self._instructions.refresh)
                 self._aside(lambda: Lease.objects.update(expires_at=0))
             idle = 0 if is_unsent or can_run or (waits and lets_time_pass) else idle + 1
-            if idle > 3 * self.has_struck():
+            if idle > 2 * (self._is_finishing and self.has_struck()):
                 return
             self._turn(relay=is_unsent or self.has_struck())
         raise Stuck(self._aside(self._look))
@@ -200,6 +201,12 @@ class Driver:
         self._run(lets_time_pass=True)
         self._relay._step()
 
+    def prepare(self, events):
+        """Publish and work, with no fault. It would only repeat what other scenarios try."""
+        with self.trips.counting(False):
+            self.publish(events)
+            self.work()
+
     def mend(self):
         self.is_mended = True
 
@@ -218,11 +225,12 @@ class Driver:
     def finish(self):
         """A restore may have undone the operator's replay. Return the audit's report."""
         with self.trips.counting(False):
-            self.mend()
+            self.is_mended = self._is_finishing = True
             self.settle()
             if self._aside(DeadLetter.objects.filter(error__contains="ConnectionError").exists):
                 self.replay()
                 self.settle()
-            with suppress(CommandError):
-                call_command("stream_audit", "--json", stdout=(output := StringIO()))
+            audit = AuditCommand(stdout=(output := StringIO()))
+            with suppress(CommandError):  # `run` leaves out the slow check for migrations.
+                audit.run(json=True, repair=False, models=False)
         return json.loads(output.getvalue())

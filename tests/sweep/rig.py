@@ -1,10 +1,12 @@
 """Private servers, and one point of the sweep on them: a scenario with one fault at one step."""
 
+import gc
 import logging
 import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import traceback
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -44,10 +46,14 @@ class Result(NamedTuple):
 
 def _child(point, first_line, has_struck, channel, sabotage, is_verbose):
     """Run the script from that line on. The parent does what the fault needs of the servers."""
+    from streams_app.consumer import report
     from tests.ledger import sabotage as switches
     from tests.sweep.driver import Driver
 
+    gc.disable()
     logging.basicConfig(level=logging.DEBUG if is_verbose else logging.CRITICAL)
+    # As a worker's console does. Another kind of log would change what the consumer sends.
+    report.print_plainly = lambda lines: print(*lines, sep="\n", file=sys.stderr)
     scenario, steps = SCENARIOS[point.scenario], 0
 
     def ask(*message):
@@ -118,12 +124,13 @@ class Rig:
         self._tables.remove("streams_app_databasetoken")
         connections.close_all()
         __import__("tests.sweep.driver")  # Once, and not in each child.
-        __import__("streams_app.management.commands.stream_audit")
+        gc.freeze()
 
     def _reset(self):
         self.redis.call("FLUSHALL")
         with self.postgres.connect() as database:
             database.execute("; ".join(f"DELETE FROM {table}" for table in self._tables))
+            database.execute("SELECT setval(oid, 1, FALSE) FROM pg_class WHERE relkind = 'S'")
             database.execute("VACUUM " + ", ".join(self._tables))
             database.execute("CHECKPOINT")
 

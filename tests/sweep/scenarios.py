@@ -48,7 +48,8 @@ SCENARIOS = {
     ),
     "breaker": Scenario(
         [
-            "publish " + ", ".join(f"{key} down" for key in "abcdefghijk") + ", a",
+            "prepare " + ", ".join(f"{key} down" for key in "abcdefghi"),
+            "publish j down, k down, j",
             "work",
             "mend",
             "settle",

@@ -265,7 +265,7 @@ class SuspectClaims(Claims):
 
     def _claim(self, ids: list[int]) -> list[StoredEvent]:
         """An expired claim counts as a crash. It uses an attempt only if the event ran alone."""
-        row = with_ids(self.alias, ids).get()
+        row = with_ids(self.alias, ids[:1]).get()
         delivery, expired = Delivery.from_row(self.group, row, is_trusted=False), row.claim_kind
         values: dict[str, Any] = {"crashes": row.crashes + bool(expired)}
         if expired == Claim.ALONE and values["crashes"] >= CRASHES_BEFORE_FAILURE:

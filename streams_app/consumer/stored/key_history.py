@@ -110,6 +110,11 @@ def _of_keys(rows: "QuerySet[Any]", keys: Collection[Key]) -> "QuerySet[Any]":
     return rows.filter(key_hash__in={key_hash for key_hash, _ in keys})
 
 
+def size(group: Group, keys: Collection[Key]) -> int:
+    tables = (model.objects.using(group.options.using) for model in (StoredEvent, ProcessedEvent))
+    return sum(_of_keys(rows, keys).count() for rows in tables)
+
+
 def read(group: Group, keys: Collection[Key]) -> dict[Key, KeyHistory]:
     """For a few hundred keys at most."""
     alias, scope = group.options.using, group.stream.key_scope

@@ -29,6 +29,7 @@ def was_overtaken(alias: str) -> Q:
     later = ProcessedEvent.objects.using(alias).filter(
         is_since,
         ~Exists(earlier),
+        ~Q(event_id=OuterRef("event_id")),
         ~Q(stream__in=by_tenant) | Q(same_tenant),
         key_hash=OuterRef("key_hash"),
         stream=OuterRef("stream"),

@@ -11,22 +11,28 @@ from datetime import datetime
 from itertools import groupby
 from typing import Any
 
+from django.db import connections
+from django.db.models import F
+
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outboxes import delivery_of, load_rows
 from streams_app.consumer.stored import decisions, key_history, queues
 from streams_app.consumer.stored.key_history import Key, KeyHistory, Sent, place_of
 from streams_app.consumer.stored.owed import Verdict, judge
-from streams_app.consumer.stored.transitions import Move, amend, move, with_ids
+from streams_app.consumer.stored.transitions import Move, amend, move, rows_on, with_ids
 from streams_app.consumer.subscription import Subscription
 from streams_app.core import chunks
 from streams_app.core.declarations import Group
 from streams_app.db import identity
 from streams_app.db.clock import session_now
-from streams_app.db.transactions import guarded_transaction
-from streams_app.models import StoredEvent
+from streams_app.db.transactions import guard, guarded_transaction
+from streams_app.models import OutboxEvent, StoredEvent
 
 State, Requeued = StoredEvent.State, StoredEvent.Requeued
 QUEUED, OVERTAKEN, HANDLED, NOT_SUBSCRIBED = "queued", "overtaken", "handled", "not subscribed"
+AHEAD = "ahead of the group"
+_PATIENCE, _ROWS_PER_SECOND = 30, 2000
+_BY_ERASURE = "the erasure of its key"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +65,19 @@ def requeue(group: Group, events: Sequence[Sent], request: Request) -> Iterator[
         histories = key_history.read(group, keys)
         with guarded_transaction(group.options.using):
             counts = _queue(group, some, histories, request)
+        if counts[QUEUED] and not request.dry_run:
+            _erase_if_erased(group, some)
         yield counts
+
+
+def _erase_if_erased(group: Group, events: Sequence[Sent]) -> None:
+    """An erasure could not see our rows before they committed."""
+    for some in chunks.in_chunks(events):
+        for alias in {sent.alias for sent in some}:
+            rows = OutboxEvent.objects.using(alias).filter(id__in=[sent.id for sent in some])
+            for sent in (sent for sent in Sent.all_of(group, rows) if sent.is_erased):
+                own = {"key_hash": sent.key[0], "event_id": sent.event_id}
+                decisions.erase(rows_on(group.options.using).filter(**own), _BY_ERASURE)
 
 
 def _deliveries(group: Group, events: Sequence[Sent]) -> Iterator[dict[Delivery, Sent]]:
@@ -102,10 +120,10 @@ def _queue(
         verdicts, chosen = judge(list(chunk), Subscription()), dict[Delivery, Sent]()
         for delivery, sent in chunk.items():
             was_applied, verdict = sent.event_id in histories[sent.key].applied, verdicts[delivery]
-            if sent.is_on_its_way and verdict is Verdict.OWED and not was_applied:
-                continue
             if not (delivery.handler or delivery.error) or not Subscription().wants(delivery):
                 counts[NOT_SUBSCRIBED] += 1
+            elif sent.is_on_its_way and verdict is Verdict.OWED and not was_applied:
+                counts[AHEAD] += 1
             elif not _is_due(verdict, again=was_applied, reapply=request.reapply):
                 counts[HANDLED] += 1
             elif checks_order and barriers[sent.key].is_after(sent.position, sent.created_at):
@@ -140,7 +158,7 @@ def _insert(
         return {
             **request.columns,
             "place": place_of(sent.position) if is_ordered else 0,
-            "requeued": request.requeued if is_ordered else None,
+            "requeued": request.requeued if is_ordered else Requeued.OUT_OF_ORDER.value,
             "apply_anyway": sent.event_id in histories[sent.key].applied,
         }
 
@@ -166,7 +184,10 @@ def _place_earlier_rows(group: Group, history: KeyHistory, position: int) -> Non
 
 def confirm(group: Group, keys: Collection[Key]) -> None:
     """Settle the requeued rows of these keys, of which no event is running or about to."""
-    histories, alias = key_history.read(group, keys), group.options.using
+    alias = group.options.using
+    # The server would take the time that a long history needs for a frozen transaction.
+    guard(connections[alias], _PATIENCE + key_history.size(group, keys) / _ROWS_PER_SECOND)
+    histories = key_history.read(group, keys)
     if _reapply_later_ones(group, histories):
         histories = key_history.read(group, keys)
     changes: dict[tuple[tuple[str, Any], ...], list[int]] = defaultdict(list)
@@ -174,7 +195,7 @@ def confirm(group: Group, keys: Collection[Key]) -> None:
         rows = history.stored.values()
         barrier = history.barrier({row.event_id for row in rows if _is_queued_again(row)})
         newest = history.barrier()
-        for row in (row for row in rows if row.requeued):
+        for row in (row for row in rows if row.requeued and row.state == State.WAITING):
             sent = history.sent.get(row.event_id)
             place = (history.position_of(row), sent.created_at if sent else row.created_at)
             values: dict[str, Any] = {"requeued": None}
@@ -182,13 +203,13 @@ def confirm(group: Group, keys: Collection[Key]) -> None:
                 values["erased"] = True
             elif barrier.is_after(*place) and row.requeued != Requeued.OUT_OF_ORDER:
                 values |= {"unless_overtaken": True, "applied_through": 0}
-            elif newest.is_after(*place) and not row.apply_anyway:
+            elif newest.is_after(*place) and group.options.ordered and not row.apply_anyway:
                 values["may_be_late"] = True
             changes[tuple(values.items())].append(row.id)
     for change, ids in changes.items():
         for some in chunks.in_chunks(ids):
             if "erased" in dict(change):
-                decisions.erase(with_ids(alias, some), "the erasure of its key")
+                decisions.erase(with_ids(alias, some), _BY_ERASURE)
             else:
                 amend(with_ids(alias, some), **dict(change))
 
@@ -198,12 +219,14 @@ def _reapply_later_ones(group: Group, histories: Mapping[Key, KeyHistory]) -> bo
     later: list[Sent] = []
     for history in histories.values():
         rows = {row.event_id: row for row in history.stored.values()}
-        asked = [row for row in rows.values() if row.requeued == Requeued.REAPPLY_LATER_ONES]
+        waiting = [row for row in rows.values() if row.state == State.WAITING]
+        asked = [row for row in waiting if row.requeued == Requeued.REAPPLY_LATER_ONES]
         for sent in history.applied_after(min(map(history.position_of, asked))) if asked else ():
             if (row := rows.get(sent.event_id)) is None or row.state == State.RESOLVED:
                 later.append(sent)
             elif row.state == State.WAITING and not row.apply_anyway:  # Its worker died after it.
-                amend(with_ids(group.options.using, [row.id]), apply_anyway=True)
+                own = with_ids(group.options.using, [row.id])
+                amend(own, apply_anyway=True, version=F("version") + 1)
                 row.apply_anyway = True
     request = Request(reapply=True, keeps_overtaken=True)
     return bool(later and _queue(group, sorted(later), histories, request)[QUEUED])

@@ -3,7 +3,14 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from streams_app.broker import Broker
-from streams_app.consumer.stored.requeue import HANDLED, NOT_SUBSCRIBED, OVERTAKEN, QUEUED, Request
+from streams_app.consumer.stored.requeue import (
+    AHEAD,
+    HANDLED,
+    NOT_SUBSCRIBED,
+    OVERTAKEN,
+    QUEUED,
+    Request,
+)
 from streams_app.db import registration
 from streams_app.errors import Refused
 from streams_app.management import arguments
@@ -48,6 +55,11 @@ class Command(StreamsCommand):
             f"skipped {counts[HANDLED]:,} already handled "
             f"and {counts[NOT_SUBSCRIBED]:,} not subscribed."
         )
+        if counts[AHEAD]:
+            self.stderr.write(
+                f"Left {counts[AHEAD]:,} that the group has not finished reading up to. They come "
+                "in their turn. If it had skipped some, run this again once it has caught up."
+            )
         if counts[OVERTAKEN]:
             advice = "Leave out --until" if request.until else ""
             advice += "" if request.reapply else f"{' and pass' if advice else 'Pass'} --reapply"
