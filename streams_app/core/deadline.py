@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 from django.db import connections
@@ -36,7 +37,7 @@ class _Reader(threading.Thread):
 
     def __init__(self, job: Callable[[], Any]) -> None:
         super().__init__(name="Reading entries", daemon=True)
-        self._job, self._context = job, copy_context()
+        self._job = partial(copy_context().run, job)
         self.connections = connections.all()
         self.running: tuple[float, Hashable] | None = None
         self.result: Any = None
@@ -46,7 +47,7 @@ class _Reader(threading.Thread):
         try:
             for connection in self.connections:
                 connections[connection.alias] = connection
-            self.result = self._context.run(self._job)
+            self.result = self._job()
         except BaseException as error:
             self.error = error
 

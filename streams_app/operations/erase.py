@@ -31,7 +31,7 @@ from streams_app.models import (
     StoredEvent,
 )
 from streams_app.models.fields import TENANT
-from streams_app.operations import actions, payloads, tail
+from streams_app.operations import actions, payloads, selection, tail
 from streams_app.operations.actions import Action
 from streams_app.operations.status import all_streams
 from streams_app.outbox import purge
@@ -209,8 +209,10 @@ class Eraser:
             rows = self._rows(StoredEvent, alias)
             for stream, name in rows.values_list("stream", "group").distinct():
                 catalog.handler_states().filter(stream=stream, group=name).update(error=ERASED)
-            decisions.erase(rows, forced_by)
-            self._rows(ProcessedEvent, alias).update(business_id=ERASED)
+            for chunk in _by_id(rows):
+                decisions.erase(chunk, forced_by)
+            for chunk in _by_id(self._rows(ProcessedEvent, alias)):
+                chunk.update(business_id=ERASED)
         with transaction.atomic(using=home_alias()):
             named = self._rows(ActionSubject, home_alias())
             action_ids = set(named.values_list("action_id", flat=True))
@@ -223,6 +225,12 @@ class Eraser:
         """Return the Redis keys whose memory still holds erased entries."""
         keys = self._redis_keys()
         return [key.name for stream, key in keys if not purge.purge(stream, key, self.aliases)]
+
+
+def _by_id(rows: "QuerySet[Any]") -> "Iterator[QuerySet[Any]]":
+    """Through any other index, MySQL would wait for the rows that a running handler has added."""
+    table = rows.model._base_manager.using(rows.db)
+    return (table.filter(id__in=ids) for ids in selection.id_chunks(rows))
 
 
 def _standing(key: StreamKey, state: KeyState, group: str, entry: Entry) -> str:
