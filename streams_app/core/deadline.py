@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
-from functools import partial
 from typing import Any, TypeVar
 
 from django.db import connections
@@ -37,7 +36,7 @@ class _Reader(threading.Thread):
 
     def __init__(self, job: Callable[[], Any]) -> None:
         super().__init__(name="Reading entries", daemon=True)
-        self._job = partial(copy_context().run, job)
+        self._job, self._variables = job, copy_context()
         self.connections = connections.all()
         self.running: tuple[float, Hashable] | None = None
         self.result: Any = None
@@ -47,7 +46,7 @@ class _Reader(threading.Thread):
         try:
             for connection in self.connections:
                 connections[connection.alias] = connection
-            self.result = self._job()
+            self.result = self._variables.run(self._job)
         except BaseException as error:
             self.error = error
 
