@@ -23,7 +23,7 @@ class Promise(NamedTuple):
     ends_on_newest: bool = True
     stored_name: str = ""
     audited_types: tuple[str, ...] = ()
-    """If given, the audit's holes must be the outbox rows of these types that were lost."""
+    """If a fact has outbox rows of several types, those that the group handles."""
     audit_counts_effects: bool = False
 
 
@@ -67,12 +67,14 @@ def _check(database, promise, report):
     found["lost"] = len(lost)
     found["undeserved dead letters"] = len(dead) - len(set(dead) & poison)
 
-    expected = {"dead": len(dead), "holes": 0}
-    if promise.audited_types:  # The audit counts outbox rows, and a fact may have several.
-        query = "SELECT count(*) FROM streams_app_outboxevent "
-        query += "WHERE type = ANY(%s) AND business_id = ANY(%s)"
-        types = list(promise.audited_types)
-        (expected["holes"],) = database.execute(query, [types, list(lost)]).fetchone()
+    # The audit counts outbox rows, and a fact may have several.
+    query = "SELECT type FROM streams_app_outboxevent WHERE business_id = ANY(%s)"
+    types = [kind for (kind,) in database.execute(query, [list(lost)])]
+    holes = sum(kind in (promise.audited_types or [kind]) for kind in types)
+    if promise.may_skip:  # Only the audit can tell a lost event from one that a later one replaced.
+        holes = max(holes, report["holes"])
+        found["lost"] = max(found["lost"], holes)
+    expected = {"dead": len(dead), "holes": holes}
     if promise.audit_counts_effects:
         expected["applied"] = len(seen)
     disagreements = [abs(report[kind] - count) for kind, count in expected.items()]
