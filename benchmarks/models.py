@@ -11,7 +11,7 @@ class Effect(models.Model):
     at = models.FloatField(default=time.time)
 
 
-class CheckpointRow(models.Model):
+class Seen(models.Model):
     """The dedup table of the bare loop and the peers."""
 
     business_id = models.CharField(max_length=64, primary_key=True)

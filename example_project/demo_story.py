@@ -17,7 +17,7 @@ from tools.processes import wait_for
 PRICE = Decimal("199.00")
 ADDRESSES = {
     "10086": "1 Main Street",
-    "10087": "2 Mill PartitionCursor",
+    "10087": "2 Mill Lane",
     "10088": "3 Island Road",
     "10089": "",
 }
@@ -54,7 +54,7 @@ def trade() -> None:
 def strand_an_entry(redis: Any, burst: list[str]) -> None:
     """Leave behind what a worker does that is killed just after reading."""
     subprocess.run(burst, check=True)
-    Order.objects.filter(number="10087").update(address="2a Mill PartitionCursor")
+    Order.objects.filter(number="10087").update(address="2a Mill Lane")
     subprocess.run([*burst, "--group", "billing", "--group", "shipping"], check=True)
     redis.xreadgroup("loyalty", "a-worker-that-died", {"orders": ">"}, count=1)
 

@@ -10,7 +10,7 @@ from streams_app.runtime.leader.housekeeping import Housekeeper
 from tests.world import in_thread, publish_numbers, several_writers
 from tools.processes import wait_for
 
-KEY, ADDRESS = "ann@example.com", "1 Rose PartitionCursor"
+KEY, ADDRESS = "ann@example.com", "1 Rose Lane"
 ERASE = ("stream_erase", "--key", KEY)
 
 

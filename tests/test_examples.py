@@ -48,7 +48,7 @@ def test_an_unpaid_order_is_cancelled_after_30_minutes_unless_paid(world):
 def test_the_timeline_follows_a_request_from_checkout_to_shipment(world, admin_client, rf):
     form = {"number": "7", "customer": "Ada", "address": "1 Main Street", "total": "20"}
     request_id = RequestIdMiddleware(check_out)(rf.post("/", form))["X-Request-ID"]
-    place_order("8", "Bob", "2 Mill PartitionCursor", Decimal(5))
+    place_order("8", "Bob", "2 Mill Lane", Decimal(5))
     world.burst("--stream", "orders")
     page = admin_client.get(reverse("admin:streams_app_timeline_changelist"), {"q": request_id})
     stories = {story["type"]: story for story in page.context["stories"]}
