@@ -152,19 +152,20 @@ class StreamKey:
         keep_argument = -1 if keep is None else keep
         return int(self.run("trim", to_entry_id(through + 1), keep_argument, *known_groups))
 
-    def entries(self, start: str = "-", end: str = "+", count: int = 100) -> list[Entry]:
-        reply = self.call("XRANGE", start, end, "COUNT", count)
+    def _range(self, command: str, start: str, end: str, count: int) -> list[Entry]:
+        reply = self.call(command, start, end, "COUNT", count)
         return [Entry(self.partition, entry_id.decode(), fields) for entry_id, fields in reply]
+
+    def entries(self, start: str = "-", end: str = "+", count: int = 100) -> list[Entry]:
+        return self._range("XRANGE", start, end, count)
 
     def walk(self, start: str, count: int, *, backward: bool) -> list[Entry]:
         """Nearest first."""
         command, end = ("XREVRANGE", "-") if backward else ("XRANGE", "+")
-        reply = self.call(command, start, end, "COUNT", count)
-        return [Entry(self.partition, id_.decode(), fields) for id_, fields in reply]
+        return self._range(command, start, end, count)
 
     def newest(self, count: int) -> list[Entry]:
-        reply = self.call("XREVRANGE", "+", "-", "COUNT", count)
-        return [Entry(self.partition, id_.decode(), fields) for id_, fields in reversed(reply)]
+        return self.walk("+", count, backward=True)[::-1]
 
     def count_between(self, start: str, end: str, most: int) -> int:
         """Count up to `most` entries, in short scripts that leave Redis free in between."""

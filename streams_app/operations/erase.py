@@ -245,9 +245,11 @@ def _standing(key: StreamKey, state: KeyState, group: str, entry: Entry) -> str:
 
 
 def _delete_entries(stream: str, key: StreamKey, entry_ids: Sequence[str]) -> None:
-    if entry_ids:
-        purge.note_neighbours(stream, key, entry_ids)
+    if not entry_ids:
+        return
+    purge.note_neighbours(stream, key, entry_ids)
+    groups = key.inspect().groups
     for ids in in_chunks(entry_ids):
-        for group in key.inspect().groups:
+        for group in groups:
             key.call("XACK", group, *ids)
         key.delete(ids)

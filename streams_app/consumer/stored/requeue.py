@@ -191,27 +191,28 @@ def confirm(group: Group, keys: Collection[Key]) -> None:
     if _reapply_later_ones(group, histories):
         histories = key_history.read(group, keys)
     changes: dict[tuple[tuple[str, Any], ...], list[int]] = defaultdict(list)
+    erased: list[int] = []
     for history in histories.values():
         rows = history.stored.values()
         barrier = history.barrier({row.event_id for row in rows if _is_queued_again(row)})
         newest = history.barrier()
         for row in (row for row in rows if row.requeued and row.state == State.WAITING):
             sent = history.sent.get(row.event_id)
+            if sent and sent.is_erased:
+                erased.append(row.id)
+                continue
             place = (history.position_of(row), sent.created_at if sent else row.created_at)
             values: dict[str, Any] = {"requeued": None}
-            if sent and sent.is_erased:
-                values["erased"] = True
-            elif barrier.is_after(*place) and row.requeued != Requeued.OUT_OF_ORDER:
+            if barrier.is_after(*place) and row.requeued != Requeued.OUT_OF_ORDER:
                 values |= {"unless_overtaken": True, "applied_through": 0}
             elif newest.is_after(*place) and group.options.ordered and not row.apply_anyway:
                 values["may_be_late"] = True
             changes[tuple(values.items())].append(row.id)
     for change, ids in changes.items():
         for some in chunks.in_chunks(ids):
-            if "erased" in dict(change):
-                decisions.erase(with_ids(alias, some), _BY_ERASURE)
-            else:
-                amend(with_ids(alias, some), **dict(change))
+            amend(with_ids(alias, some), **dict(change))
+    for some in chunks.in_chunks(erased):
+        decisions.erase(with_ids(alias, some), _BY_ERASURE)
 
 
 def _reapply_later_ones(group: Group, histories: Mapping[Key, KeyHistory]) -> bool:
