@@ -196,9 +196,9 @@ def test_a_delayed_event_waits_and_then_arrives(world):
     event = stream.publish("t", {"n": 1}, delay=0.3)
     world.wait_for_effects(2)
     assert world.effects() == [0, 1]
-    assert OutboxEvent.objects.get(event_id=event.id).sent_at >= event.time - dt.timedelta(
-        milliseconds=2
-    )
+    # The relay records a send after Redis has it, so the handler can be quicker.
+    sent_at = wait_for(lambda: OutboxEvent.objects.get(event_id=event.id).sent_at)
+    assert sent_at >= event.time - dt.timedelta(milliseconds=2)
     assert ScheduledEvent.objects.count() == 1
 
 
