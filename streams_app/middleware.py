@@ -9,9 +9,9 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest
 
 from streams_app.core.context import context
-from streams_app.core.middleware import CallNext, HandlerRun, Publication
+from streams_app.core.middleware import AwaitNext, CallNext, HandlerRun, Publication
 
-__all__ = ["CallNext", "HandlerRun", "Publication", "RequestIdMiddleware"]
+__all__ = ["AwaitNext", "CallNext", "HandlerRun", "Publication", "RequestIdMiddleware"]
 
 HEADER = "X-Request-ID"
 _USABLE = re.compile(r"[A-Za-z0-9_.:=+/@-]{1,200}")

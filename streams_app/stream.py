@@ -15,11 +15,13 @@ from django.db.models import Model
 from streams_app.core import clock
 from streams_app.core.declarations import (
     MAX_BATCH,
+    MAX_CONCURRENCY,
     MAX_PARTITIONS,
     GroupOptions,
     Handler,
     RateLimit,
     StreamOptions,
+    is_async,
     registry,
     require,
     require_count,
@@ -86,6 +88,13 @@ def _require_selector(selector: Selector, what: str, cls: Any) -> None:
             f"{what} must be a function, or a field of {cls.__qualname__}, not {selector!r}."
             + suggest(str(selector), names),
         )
+
+
+def _require_field_or_function(given: Any, what: str) -> None:
+    require(
+        given is None or _is_names([given]) or (callable(given) and not is_async(given)),
+        f"{what} must be the name of a data field, or a function that is not async, not {given!r}.",
+    )
 
 
 class Stream:
@@ -336,16 +345,17 @@ class Stream:
         on_dead: Callable[[Event, Exception], Any] | None = None,
         rate: str | None = None,
         debounce: Duration | None = None,
+        destination: str | Callable[[Event], Any] | None = None,
     ) -> Callable[[Function], Function]:
         """Run the decorated function for each event of these types, once per business ID."""
         with _declaring():
             typed = {kind: self._name_of(kind) for kind in types if isclass(kind)}
         names = tuple(typed[kind] if isclass(kind) else kind for kind in types)
         require(_is_names(names), 'handler() needs one or more event types, or "*" for all.')
-        require(
-            once_per is None or callable(once_per) or _is_names([once_per]),
-            f"once_per must be the name of a data field, or a function, not {once_per!r}.",
-        )
+        _require_field_or_function(once_per, "once_per")
+        _require_field_or_function(destination, "destination")
+        if len(typed) == len(types) == 1:
+            _require_selector(destination, "destination", types[0])
         require_count(max_attempts, "max_attempts", 1_000_000)
         require(
             isinstance(backoff, list | tuple) and backoff,
@@ -385,6 +395,7 @@ class Stream:
                     on_dead=on_dead,
                     rate=rate_limit,
                     debounce=quiet,
+                    destination=destination,
                 )
             )
             return function
@@ -401,6 +412,7 @@ class Stream:
         *,
         breaker: bool = True,
         renamed_from: str | None = None,
+        concurrency: int | None = None,
     ) -> None:
         """Set a group's options. A group that is only named by handlers has the defaults."""
         require(start in ("oldest", "new"), f'start must be "oldest" or "new", not {start!r}.')
@@ -408,6 +420,8 @@ class Stream:
         require(isinstance(breaker, bool), f"breaker must be True or False, not {breaker!r}.")
         if renamed_from is not None:
             require_name(renamed_from, "group")
+        if concurrency is not None:
+            require_count(concurrency, f"The concurrency of group {name!r}", MAX_CONCURRENCY)
         options = GroupOptions(
             start=start,
             ordered=ordered,
@@ -415,6 +429,7 @@ class Stream:
             using=using,
             breaker=breaker,
             renamed_from=renamed_from,
+            concurrency=concurrency,
         )
         group = registry.declare_group(self.options, name)
         require(

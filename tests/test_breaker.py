@@ -8,7 +8,7 @@ from django.core.management import CommandError
 from prometheus_client import generate_latest
 
 from streams_app import Reject, Retry, Stream
-from streams_app.consumer import breaker
+from streams_app.consumer.gates import breaker
 from streams_app.models import DeadLetter, HandlerState, OperatorAction, StoredEvent
 from streams_app.observability.metrics import StatusCollector
 from tests.chaos.outage import run_outage

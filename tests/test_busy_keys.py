@@ -7,8 +7,9 @@ from django.db import OperationalError
 from django.db.backends.signals import connection_created
 
 from streams_app import Stream
-from streams_app.consumer import consumer, in_flight, intake, pacing
+from streams_app.consumer import consumer, pacing
 from streams_app.consumer.stored import queues
+from streams_app.consumer.stream import in_flight
 from streams_app.models import DeadLetter, ProcessedEvent, StoredEvent
 from tests.probe.models import Effect
 from tests.world import on_postgres, publish_numbers, several_writers
@@ -17,8 +18,7 @@ from tools.processes import wait_for
 
 @pytest.fixture
 def little_room(monkeypatch):
-    for module in (in_flight, intake):
-        monkeypatch.setattr(module, "MOST_ENTRIES", 20)
+    monkeypatch.setattr(in_flight, "MOST_ENTRIES", 20)
 
 
 @pytest.mark.parametrize(("workers", "hot_keys"), [(1, 1), (2, 1), (1, 3)])
@@ -122,9 +122,9 @@ def test_stored_events_of_other_keys_do_not_wait_behind_a_long_handler(world):
 
 
 @several_writers
-@pytest.mark.parametrize("heartbeat_fails", [False, True])
+@pytest.mark.parametrize("release_fails", [False, True])
 def test_a_queue_moves_on_after_its_rows_were_released_behind_a_long_handler(
-    world, monkeypatch, heartbeat_fails
+    world, monkeypatch, release_fails
 ):
     stream, released, defer = (
         world.declare(types=["t"], backoff=[3600]),
@@ -133,9 +133,9 @@ def test_a_queue_moves_on_after_its_rows_were_released_behind_a_long_handler(
     )
 
     def defer_and_tell(deliveries):
-        if threading.current_thread().name == "The database heartbeat" and not released.is_set():
+        if deliveries and deliveries[0].row and not released.is_set():
             released.set()
-            if heartbeat_fails:
+            if release_fails:
                 raise OperationalError
         defer(deliveries)
 
@@ -145,10 +145,11 @@ def test_a_queue_moves_on_after_its_rows_were_released_behind_a_long_handler(
     publish_numbers(stream, range(1, 3))
     stream.publish("long", {}, key="k0")
     publish_numbers(stream, range(3, 20))
-    monkeypatch.setattr(pacing.RoundSize, "adjust", lambda self, *took: setattr(self, "count", 50))
+    monkeypatch.setattr(pacing.Pace, "depth", 50)
     world.burst()
     StoredEvent.objects.filter(attempts=1).update(due_at=0)
-    world.burst()
+    world.background()
+    world.wait_for_effects(20)
     assert (released.is_set(), world.effects()) == (True, list(range(20)))
 
 
@@ -161,14 +162,15 @@ def test_workers_that_wait_for_a_hot_key_ask_little_of_redis(world, own_redis):
     publish_numbers(stream, range(3000))
     world.relay()
     own_redis.call("CONFIG", "RESETSTAT")
-    world.background(threads=4, relay=False)
+    for _ in range(2):
+        world.background(relay=False)
     wait_for(lambda: ProcessedEvent.objects.count() == 3000, seconds=90)
     assert own_redis.call("INFO", "commandstats")["cmdstat_xrange"]["calls"] < 6000
 
 
 @pytest.mark.parametrize(("batch", "most"), [(None, 2), (50, 0.5)])
 def test_stored_events_take_few_statements_of_ours_each(world, monkeypatch, batch, most):
-    monkeypatch.setattr(pacing, "ROUND_TARGET", 0.4)
+    monkeypatch.setattr(pacing, "WORK_AHEAD", 0.4)
     stream = world.declare(backoff=[3600], batch=batch)
     publish_numbers(stream, [0], fails=1)
     publish_numbers(stream, range(1, 600))

@@ -8,6 +8,7 @@ from django.db import DatabaseError, connection, transaction
 from django.utils import timezone
 
 from streams_app import Reject, Retry, Stream, signals
+from streams_app.consumer import dispatcher
 from streams_app.models import DeadLetter, OutboxEvent, ProcessedEvent, StoredEvent
 from tests.probe.models import Effect, Note, Owner
 from tests.world import on_postgres, publish_numbers
@@ -219,8 +220,8 @@ def test_a_failed_batch_blames_only_the_bad_events_and_keeps_order(world):
 
 
 def test_a_failed_batch_is_halved_however_long_it_took(world, monkeypatch):
-    monkeypatch.setattr("streams_app.consumer.held.LONGEST_ROUND", 0)
-    stream = world.declare(batch=4, max_attempts=1)
+    monkeypatch.setattr(dispatcher, "FRESH_FOR", 0.05)
+    stream = world.declare(batch=4, max_attempts=1, function="take_100_ms_for_a_batch")
     publish_numbers(stream, range(3), keys=3)
     stream.publish("t", {"fails": 1})
     world.relay()

@@ -60,7 +60,7 @@ def test_a_repeat_is_never_taken_for_the_last_of_a_burst(streams, business_ids):
 
 
 def test_debounce_collapses_an_old_backlog_however_little_a_round_takes(world, monkeypatch):
-    monkeypatch.setattr(pacing, "ROUND_TARGET", 0)
+    monkeypatch.setattr(pacing, "WORK_AHEAD", 0)
     seen = recorder(Stream("s"), debounce=3600)
     publish_numbers(Stream("s"), range(12), keys=1)
     world.burst()

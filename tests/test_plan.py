@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from streams_app.consumer import dedup
 from streams_app.consumer.delivery import Delivery
-from streams_app.consumer.ordering import Pending, order
 from streams_app.consumer.outcome import Kind
-from streams_app.consumer.pacing import BusyKeys, RoundSize
-from streams_app.consumer.plan import StoredState, defer_behind, plan
+from streams_app.consumer.pacing import BusyKeys, Pace
+from streams_app.consumer.plan import StoredState, plan
+from streams_app.consumer.stream.ordering import in_order
 from streams_app.consumer.subscription import Start, Subscription
 from streams_app.core.declarations import Group, Handler, StreamOptions
 from streams_app.core.entries import Entry
@@ -90,9 +90,9 @@ PLACES = st.sets(st.integers(0, 24), max_size=3)
 
 
 @seeded
-@given(EVENTS, PLACES, PLACES, PLACES, st.integers(0, 24))
+@given(EVENTS, PLACES, PLACES, PLACES)
 def test_any_plan_places_each_event_once_and_keeps_each_keys_order(
-    events, redelivered, stored, occupied, failing
+    events, redelivered, stored, occupied
 ):
     made = deliveries(*events)
     for place, delivery in enumerate(made):
@@ -108,63 +108,45 @@ def test_any_plan_places_each_event_once_and_keeps_each_keys_order(
         assert len({d.message.business_id for d in run}) == len(run)
         assert not any(d.redelivered or d.queue in state.occupied_queues for d in run)
 
-    # One run fails and holds its keys. What is stored runs after all that is not.
-    ran, failed = runs[:failing], runs[failing] if failing < len(runs) else []
-    behind, rest = defer_behind(failed, runs[failing + 1 :])
+    # What is stored runs after all that is not.
     settled = [d for o in outcomes if o.kind is not Kind.DEFERRED for d in o.deliveries]
     queued = [d for o in outcomes if o.kind is Kind.DEFERRED for d in o.deliveries]
-    queued += [*failed, *(d for outcome in behind for d in outcome.deliveries)]
-    in_turn = [*(d for run in [*ran, *rest] for d in run), *queued]
+    in_turn = [*(d for run in runs for d in run), *queued]
     assert sorted(numbers([*settled, *in_turn])) == list(range(len(made)))
     for key in (b"a", b"b", b"c", b"d"):
         own = numbers(d for d in in_turn if d.key == key)
         assert own == sorted(own)
 
 
-HOLDERS = st.sampled_from(["ours"] * 4 + ["theirs", "theirs", "taken", "acked", "deleted"])
+HOLDERS = st.sampled_from(["ours"] * 4 + ["theirs", "theirs", "deleted"])
 
 
 @seeded
-@given(st.lists(st.tuples(HOLDERS, st.sampled_from("abc")), max_size=12), st.integers(1, 12))
-def test_an_entry_is_ready_exactly_when_nothing_earlier_could_have_its_key(entries, enough):
-    """We believe that we hold ours, those taken from us, and those that others have acked."""
+@given(st.lists(st.tuples(HOLDERS, st.sampled_from("abc")), max_size=12))
+def test_an_entry_is_ready_exactly_when_nothing_earlier_could_have_its_key(entries):
     made = deliveries(*(("single", key) for _, key in entries))
-    held, pel, free, blocked = [], [], [], set()
+    held, others, free = [], {}, []
     for (holder, _), delivery in zip(entries, made, strict=True):
-        if holder in ("ours", "taken", "acked"):
+        if holder == "ours":
             held.append(delivery)
-        if holder != "acked":
-            key = None if holder == "deleted" else delivery.key
-            pel.append(Pending(delivery.entry.id, holder == "ours", key))
-        if holder == "ours" and not blocked & {delivery.key, None}:
-            free.append(delivery)
-        elif holder not in ("ours", "acked"):
-            blocked.add(pel[-1].key)
-    result = order(held, pel, enough)
-    assert result.ready == free[:enough]
-    assert all(entries[n][0] in ("taken", "acked") for n in numbers(result.lost))
-
-
-def test_the_pel_is_read_no_further_than_the_entry_that_blocks_everything():
-    held = deliveries(*[("single", "hot")] * 1000)
-    pel = iter([Pending("0-1", False, b"hot"), Pending("0-2", False, b"hot")])
-    assert order(held, pel, 1000)[:3] == ([], [], Pending("0-1", False, b"hot"))
-    assert next(pel).entry_id == "0-2"
+            free += [] if {delivery.key, None} & set(others.values()) else [delivery]
+        else:
+            others[delivery.entry.id] = None if holder == "deleted" else delivery.key
+    assert in_order(held, others) == free
 
 
 @pytest.mark.parametrize(("seconds_each", "busy"), [(0.02, {b"hot"}), (0.0005, set())])
 def test_a_key_is_busy_once_a_slow_handler_has_spent_half_a_second_on_it(seconds_each, busy):
-    keys = BusyKeys()
+    keys = BusyKeys(concurrency=1)
     for n, delivery in enumerate(deliveries(*[("single", "hot"), ("single", "x")])):
         for _ in range(10 if n else 2000):
             keys.note_run([delivery], seconds_each, now=1)
     assert keys.keys == busy
 
 
-def test_a_round_grows_gradually_to_a_tenth_of_a_second_of_whole_batches():
-    size, counts = RoundSize(GROUP), []
+def test_what_is_taken_grows_gradually_to_a_tenth_of_a_second_of_whole_batches():
+    pace, counts = Pace(GROUP, concurrency=1), []
     for seconds_each in (0.001, 0.001, 0.001, 0.001, 1):
-        size.completed = size.count
-        size.adjust(size.count * seconds_each)
-        counts.append(size.count)
+        pace.note(10, 10 * seconds_each)
+        counts.append(pace.room(hunger=1, waiting=0))
     assert counts == [12, 48, 99, 99, 3]

@@ -8,17 +8,15 @@ from django.db import DatabaseError, connections, transaction
 
 from streams_app import Stream
 from streams_app.broker import Broker, GroupReader
-from streams_app.consumer.delivery import Delivery
-from streams_app.consumer.in_flight import InFlight
 from streams_app.core.declarations import registry
-from streams_app.core.entries import Entry
 from streams_app.db import checkpoints
 from streams_app.db.dialect import DedupRow
 from streams_app.db.dialects import dialect_of
+from streams_app.db.loans import borrow
+from streams_app.db.pool import ConnectionPool
 from streams_app.errors import GroupChanged
 from streams_app.models import Checkpoint, DeadLetter, OutboxEvent, PartitionCursor
 from streams_app.operations import payloads
-from streams_app.runtime.connections import ConnectionPool
 from tests.world import DATABASE, on_postgres, publish_numbers
 from tools.database_servers import PostgreSQL
 from tools.processes import wait_for
@@ -130,21 +128,6 @@ def test_a_newer_backup_after_an_older_one(world):
     assert world.effects(key="k0") == list(range(7))
 
 
-def test_a_checkpoint_that_outlasts_its_database_acknowledges_nothing():
-    class Failover:
-        def commit(self, partitions):
-            in_flight.discard()  # As the consumer's own thread does, while the heartbeat waits.
-            raise DatabaseError
-
-    in_flight = InFlight(None, Failover())
-    group = registry.declare_group(Stream("s").options, "g")
-    in_flight.add(deliveries := [Delivery(group, Entry(-1, "1-1", []))])
-    in_flight.finish(deliveries)
-    with pytest.raises(DatabaseError):
-        in_flight.commit()
-    assert not in_flight.has_finished()
-
-
 def test_an_idle_worker_notices_by_itself(world):
     publish_numbers(world.declare(), range(5))
     world.relay()
@@ -238,7 +221,7 @@ def test_a_pooler_cannot_hide_a_change_of_server_between_two_events(world, datab
             own = connections["default"]
             return dialect_of(own).insert_dedup(own, rows, ("s", "g", 0), 10)
 
-    with closing(ConnectionPool()) as pool, pool.borrow("default"):
+    with closing(ConnectionPool()) as pool, borrow(pool, "default"):
         assert apply(0)
         database_server.postgres.stop()
         database_server.postgres.start()

@@ -39,7 +39,8 @@ def next_attempt(row: StoredEvent) -> str:
     if row.waits_for == row.Wait.RATE:
         return _("in its turn, under the handler's rate")
     if row.waits_for == row.Wait.BREAKER:
-        return _("when the handler's breaker closes")
+        is_parked = row.phase is Phase.PARKED
+        return _("when its breaker closes") if is_parked else _("soon, until its breaker closes")
     if row.waits_for == row.Wait.NEWER_WORKER:
         return _("when a worker with newer code runs")
     if row.due_at is None:

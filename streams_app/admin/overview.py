@@ -83,6 +83,11 @@ class OverviewAdmin(StreamsAdmin):
             _("Streams overview"),
             now=now,
             streams=streams,
+            destinations=[
+                (group, one, any(breaker.destination == one.name for breaker in group.breakers))
+                for group in now.groups
+                for one in group.waiting
+            ],
             unhandled=[
                 (printable(name) or _("(no type)"), stream.name, count)
                 for stream in now.streams.values()

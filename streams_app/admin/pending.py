@@ -99,7 +99,7 @@ class PendingEntryAdmin(StreamsAdmin):
             "business_id": shorten(printable(message.business_id), 120) if message else "",
             "consumer": printable(info.consumer),
             "consumer_url": self.url("pendingentry", consumer=info.consumer),
-            "alive": info.consumer.partition("#")[0] in live,
+            "alive": info.consumer in live,
             "idle": "-" if info.consumer == RELEASED else health.duration(info.idle),
             "deliveries": info.deliveries,
         }

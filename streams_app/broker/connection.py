@@ -8,7 +8,7 @@ import hashlib
 import math
 import selectors
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -31,7 +31,7 @@ LONGEST_BLOCK = 1.0
 _CHECK_IF_IDLE_FOR = 0.5
 RENEW_LOGIN_EVERY = 60.0
 """A `credential_provider` is asked only on connecting, and its tokens expire."""
-_PAUSE_WHILE_MIGRATING = 0.05
+PER_PEEK, _PEEK_FOR = 2, 4.0
 _NOT_RUN = (exceptions.MovedError, exceptions.AuthenticationError)
 
 
@@ -83,7 +83,7 @@ class Broker:
         self._used_at: dict[str, float] = {}
         self._renew_at = math.inf
         self._peeks: dict[str, Any] = {}
-        self._peeking: set[str] = set()
+        self._peeks_end_at: dict[str, float] = {}
         self._reply_is_unread = False
 
     def __enter__(self) -> "Broker":
@@ -103,7 +103,7 @@ class Broker:
             self._topology.close()
         self._topology, self._renew_at = None, math.inf
         self._reply_is_unread = False
-        self._connections, self._peeks, self._peeking = {}, {}, set()
+        self._connections, self._peeks, self._peeks_end_at = {}, {}, {}
 
     @property
     def _nodes(self) -> Topology:
@@ -211,30 +211,37 @@ class Broker:
             self.close()
             raise _translate(error) from error
 
-    def start_peeking(self, keys: Sequence[str]) -> None:
-        """One read cannot span Cluster slots, so watch each key on a connection of its own."""
-        try:
-            for key in set(keys) - self._peeking:
-                if key in self._peeks and _was_closed(self._peeks[key]):
-                    self._peeks.pop(key).disconnect()
-                if key not in self._peeks:
-                    self._peeks[key] = self._nodes.holder_of(key)[1].get_connection()
-                command = ("XREAD", "COUNT", 1, "BLOCK", 30_000, "STREAMS", key, "$")
-                self._peeks[key].send_command(*command)
-                self._peeking.add(key)
-        except ERRORS as error:
-            raise self._failed(error) from error
+    def peek(self, after: Mapping[str, str], seconds: float) -> dict[str, list[str]]:
+        """Wait that long for entries beyond these IDs. Return a few IDs for each key that has any.
 
-    def wait_for_peek(self, seconds: float) -> None:
+        The reads go on between calls, each on a connection of its own, so keep the keys the same.
+        One read cannot span Cluster slots.
+        """
+        parts = [[key] for key in after] if self.keys_are_apart else [list(after)]
         try:
             with selectors.DefaultSelector() as selector:
-                for key in self._peeking:
-                    selector.register(self._peeks[key]._sock, selectors.EVENT_READ, key)
-                for ready, _ in selector.select(seconds):
-                    self._peeking.discard(ready.data)
-                    self._peeks[ready.data].read_response()
-        except exceptions.AskError:  # Or MOVED. The caller's next read finds the key.
-            time.sleep(min(seconds, _PAUSE_WHILE_MIGRATING))
+                for keys in parts:
+                    self._keep_peeking(keys, [after[key] for key in keys])
+                    selector.register(self._peeks[keys[0]]._sock, selectors.EVENT_READ, keys[0])
+                replies = [self._end_peek(ready.data) for ready, _ in selector.select(seconds)]
         except ERRORS as error:
             self.close()
-            raise _translate(error) from error
+            raise self._failed(error) from error
+        found = (pair for reply in replies for pair in reply or ())
+        return {key.decode(): [entry[0].decode() for entry in entries] for key, entries in found}
+
+    def _keep_peeking(self, keys: Sequence[str], ids: Sequence[str]) -> None:
+        if (name := keys[0]) not in self._peeks:
+            self._peeks[name] = self._nodes.holder_of(name)[1].get_connection()
+        if name not in self._peeks_end_at:
+            block = ("BLOCK", round(_PEEK_FOR * 1000))
+            self._peeks[name].send_command(
+                "XREAD", "COUNT", PER_PEEK, *block, "STREAMS", *keys, *ids
+            )
+            self._peeks_end_at[name] = time.monotonic() + _PEEK_FOR + self.timeout
+        elif time.monotonic() > self._peeks_end_at[name]:
+            raise exceptions.TimeoutError("A blocking read was never answered.")
+
+    def _end_peek(self, name: str) -> Any:
+        del self._peeks_end_at[name]
+        return self._peeks[name].read_response()

@@ -1,13 +1,14 @@
 """One consumer's view of a group, across the stream's partitions."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from streams_app.broker.connection import Broker
-from streams_app.broker.streams import PendingInfo, StreamKey, block_milliseconds, to_text
-from streams_app.core.chunks import MIB
+from streams_app.broker.streams import PendingInfo, StreamKey, to_text
+from streams_app.core.chunks import MIB, in_chunks
 from streams_app.core.codec import ORDER_FIELDS, order_key
 from streams_app.core.declarations import StreamOptions
 from streams_app.core.entries import Entry, to_position
@@ -17,8 +18,6 @@ from streams_app.errors import GroupChanged, GroupMissing
 RELEASED = "(released)"
 """The consumer that holds released entries until a worker takes them."""
 BYTES_PER_READ = 8 * MIB
-PER_BLOCKING_READ = 8
-"""A script cannot block, so this read is bounded by the size limit of an event."""
 _ENTRIES_PER_PART = 70
 _PAGE = 1000
 
@@ -41,8 +40,7 @@ class Summary(NamedTuple):
 
     pending: int
     own: int
-    first_pending: str
-    last_pending: str
+    released: int
     note: RedisCheckpoint | None
     removed: Removed
 
@@ -56,6 +54,8 @@ class GroupReader:
         self.keys: dict[int, StreamKey] = {}
         self.was_anticipated = False
         """Someone else had acknowledged an entry that this consumer completed."""
+        self.ran_dry = False
+        """The last read left no entry behind."""
         self._turns: deque[StreamKey] = deque()
         self._removed: dict[int, Removed] = {}
 
@@ -80,6 +80,7 @@ class GroupReader:
                 yield from [Entry(partition, id_.decode(), fields) for id_, fields in entries]
             self._turns.rotate(-(reached or len(some)))
             if reached:
+                self.ran_dry &= len(some) == len(keys)
                 return
 
     def _read_pages(self, keys: list[str], count: int) -> Iterator[Any]:
@@ -92,28 +93,9 @@ class GroupReader:
         reply: Callable[[], Any] | None = start(count, BYTES_PER_READ)
         while reply:
             missing, room, pages = reply()
-            count -= _ENTRIES_PER_PART
+            count, self.ran_dry = count - _ENTRIES_PER_PART, bool(missing) and room > 0
             reply = start(count, room) if count > 0 and room > 0 and not missing else None
             yield from pages
-
-    def wait(self, count: int, seconds: float) -> list[Entry]:
-        """Block until an entry comes. Return about `count` at most."""
-        partitions = {key.name.encode(): key.partition for key in self.keys.values()}
-        if self.broker.keys_are_apart and len(partitions) > 1:
-            self.broker.start_peeking([key.name for key in self.keys.values()])
-            if entries := list(self.read(count)):
-                return entries
-            self.broker.wait_for_peek(seconds)
-            return []
-        each = max(count // len(partitions), 1)
-        command: list[Any] = ["XREADGROUP", "GROUP", self.group, self.consumer, "COUNT", each]
-        command += ["BLOCK", block_milliseconds(seconds), "STREAMS", *partitions]
-        reply = self.broker.call(self._turns[0].name, *command, *">" * len(partitions))
-        return [
-            Entry(partitions[name], entry_id.decode(), fields)
-            for name, entries in reply or ()
-            for entry_id, fields in entries
-        ]
 
     def claim(
         self, partition: int, idle: float, count: int, through: str = "+"
@@ -129,23 +111,32 @@ class GroupReader:
     # The PEL
 
     def summary(self, partition: int) -> Summary:
-        known = self._removed.get(partition, Removed())
-        reply = self._key(partition).run("summary", self.group, self.consumer, known.entries)
-        pending, own, first, last, note, *news = reply
+        known, names = self._removed.get(partition, Removed()), (self.consumer, RELEASED)
+        reply = self._key(partition).run("summary", self.group, *names, known.entries)
+        pending, own, released, note, *news = reply
         for entries, *ids in news:
             known = Removed(entries, *(to_position(id_.decode()) for id_ in ids))
             self._removed[partition] = known
-        ends = ((first or b"").decode(), (last or b"").decode())
-        return Summary(pending, own, *ends, RedisCheckpoint.parse(note), known)
+        return Summary(pending, own, released, RedisCheckpoint.parse(note), known)
 
     def forget(self) -> None:
         """The stream may be another one now."""
         self._removed.clear()
 
-    def owners(self, partition: int, start: str, end: str, count: int) -> list[tuple[str, str]]:
-        """One page of the PEL, as entry IDs and their consumers."""
-        rows = self._key(partition).call("XPENDING", self.group, start, end, count)
-        return [(row[0].decode(), to_text(row[1])) for row in rows]
+    def pending_ids(
+        self, partition: int, after: str = "", through: str = "+", *, own: bool = False
+    ) -> Iterator[list[str]]:
+        """Pages of the PEL."""
+        key, whose = self._key(partition), [self.consumer] * own
+        while True:
+            rows = key.call(
+                "XPENDING", self.group, f"({after}" if after else "-", through, _PAGE, *whose
+            )
+            if ids := [row[0].decode() for row in rows]:
+                yield ids
+            if len(ids) < _PAGE:
+                return
+            after = ids[-1]
 
     def order_keys(self, partition: int, ids: Sequence[str]) -> dict[str, bytes | None]:
         """None for an entry that was deleted."""
@@ -165,18 +156,17 @@ class GroupReader:
             start = f"({page[-1].entry.id}"
 
     def still_pending(self, partition: int, ids: Sequence[str]) -> set[str]:
-        return set(map(to_text, self._key(partition).run("still_pending", self.group, *ids)))
+        run = partial(self._key(partition).run, "still_pending", self.group)
+        return {to_text(entry_id) for some in in_chunks(ids, _PAGE) for entry_id in run(*some)}
 
     def pending_of(self, keys: Collection[bytes]) -> dict[bytes, set[tuple[int, str]]]:
         """For each of these keys that has pending entries, their partitions and IDs."""
         found: dict[bytes, set[tuple[int, str]]] = {}
         for partition in self.keys:
-            start = "-"
-            while ids := [id_ for id_, _ in self.owners(partition, start, "+", _PAGE)]:
+            for ids in self.pending_ids(partition):
                 for entry_id, key in self.order_keys(partition, ids).items():
                     if key is not None and key in keys:
                         found.setdefault(key, set()).add((partition, entry_id))
-                start = f"({ids[-1]}"
         return found
 
     def consumers(self, partition: int) -> dict[str, int]:
@@ -219,10 +209,7 @@ class GroupReader:
         except GroupMissing:
             return 0
 
-    def release_all(self, partition: int, *, started: bool) -> None:
-        key, start = self._key(partition), "-"
+    def release_all(self, partition: int, *, started: bool, but: Container[str] = ()) -> None:
         with suppress(GroupMissing):
-            while own := key.call("XPENDING", self.group, start, "+", _PAGE, self.consumer):
-                ids = [row[0].decode() for row in own]
-                self.release(partition, ids, started=started)
-                start = f"({ids[-1]}"
+            for ids in self.pending_ids(partition, own=True):
+                self.release(partition, [id_ for id_ in ids if id_ not in but], started=started)

@@ -127,6 +127,10 @@ class StreamKey:
         first = self.run("append", *arguments, *_anchor_arguments(anchors))
         return None if first is None else to_position(first.decode())
 
+    def newest_id(self) -> str:
+        found = self.call("XREVRANGE", "+", "-", "COUNT", 1)
+        return found[0][0].decode() if found else FIRST_ID
+
     def inspect(self, anchors: Sequence[Anchor] = ()) -> KeyState:
         intact, length, first, last, groups = self.run("inspect", *_anchor_arguments(anchors))
         states = {

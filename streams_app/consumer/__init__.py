@@ -1,1 +1,1 @@
-"""Take events from Redis to a committed outcome. Start reading at `loop.py`."""
+"""Take events from Redis to a committed outcome. Start reading at `dispatcher.py`."""

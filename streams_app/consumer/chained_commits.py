@@ -1,5 +1,6 @@
 """Send a handler's COMMIT together with the next event's dedup row, which saves a round trip."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,14 +21,16 @@ class ChainedCommits:
     def __init__(self) -> None:
         self._begun: tuple[Run, ExitStack, Any] | None = None
 
-    def commit(self, connection: Any, block: ExitStack, following: Run) -> bool:
+    def commit(
+        self, connection: Any, block: ExitStack, following: Callable[[], Run | None]
+    ) -> bool:
         """`block` is the open `atomic`. Return False if the commit is left to its end."""
-        if not may_commit_directly() or (ahead := dedup.ahead(following)) is None:
+        if not may_commit_directly() or (run := following()) is None:
             return False
-        result = dialect_of(connection).commit_and_chain(connection, ahead)
+        result = dialect_of(connection).commit_and_chain(connection, dedup.ahead(run[0]))
         if result is Chain.BEGUN:
             connection.run_on_commit = []
-            self._begun = (following, block.pop_all(), connection)
+            self._begun = (run, block.pop_all(), connection)
         elif result is Chain.NOT_BEGUN:
             connection.set_rollback(True)
         return result is not Chain.UNSUPPORTED

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 
@@ -56,14 +56,9 @@ def _once_per_scope(group: Group, pattern: str, value: str, tenant: str) -> int:
 
 
 def _once_per_value(delivery: Delivery, handler: Handler) -> str:
-    value: Any
-    if callable(handler.once_per):
-        name, value = "The result of once_per", handler.once_per(delivery.event())
-    else:
-        name, data = f"The once_per field {handler.once_per!r}", delivery.plain_data()
-        value = data.get(handler.once_per) if isinstance(data, dict) else None
-        if value is None and delivery.event_type:  # The field has an alias or a default.
-            value = getattr(delivery.event_type.receive(data), str(handler.once_per), None)
+    assert handler.once_per is not None
+    name, value = f"The once_per field {handler.once_per!r}", delivery.select(handler.once_per)
+    name = "The result of once_per" if callable(handler.once_per) else name
     if value is None:
         raise InvalidEvent(f"{name} is missing.")
     if isinstance(value, tuple | list):
@@ -118,12 +113,15 @@ def _shared(delivery: Delivery) -> Shared:
     return (*delivery.group.stored_as, session_now(delivery.group.options.using))
 
 
-def ahead(run: Sequence[Delivery]) -> Ahead | None:
-    """If the run has nothing to do before its one dedup row is written."""
-    first = run[0]
-    if len(run) > 1 or not (first.handler and first.dedup_row) or must_look(first):
-        return None
-    return Ahead(first.dedup_row, _shared(first), first.handler.timeout)
+def can_go_ahead(run: Sequence[Delivery]) -> bool:
+    """Whether its one dedup row may be written with the commit before it."""
+    handler = run[0].handler
+    return len(run) == 1 and handler is not None and handler.atomic and not handler.rate
+
+
+def ahead(delivery: Delivery) -> Ahead:
+    assert delivery.handler is not None
+    return Ahead(row_of(delivery), _shared(delivery), delivery.handler.timeout)
 
 
 def may_be_filed_otherwise(delivery: Delivery) -> bool:
@@ -131,11 +129,15 @@ def may_be_filed_otherwise(delivery: Delivery) -> bool:
     return bool(delivery.handler and delivery.handler.once_per) or delivery.had_no_namespace
 
 
+def needs_look(delivery: Delivery) -> bool:
+    """Whether to `find` it before its handler runs."""
+    is_atomic = delivery.handler is None or delivery.handler.atomic
+    return not is_atomic or may_be_filed_otherwise(delivery)
+
+
 def must_look(delivery: Delivery) -> bool:
-    """Whether to `find` it just before its handler runs."""
-    if delivery.handler and not delivery.handler.atomic:
-        return True
-    return may_be_filed_otherwise(delivery) and not delivery.dedup_checked
+    """Whether that is still to be done."""
+    return not delivery.dedup_checked and needs_look(delivery)
 
 
 def find(deliveries: Sequence[Delivery]) -> dict[Delivery, Applied]:

@@ -1,19 +1,21 @@
 """One entry on its way through one group."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from django.utils.functional import cached_property
 
+from streams_app.consumer.turns import turn_of
 from streams_app.core import codec, deadline
+from streams_app.core.callbacks import reraise_interruption
 from streams_app.core.declarations import Group, Handler
 from streams_app.core.entries import Entry, id_order, to_position
 from streams_app.core.event_types import EventType
 from streams_app.core.hashing import hash64, hash128
 from streams_app.core.jsontext import canonical_json, encode_json, parse_json
-from streams_app.core.masking import Secrets
+from streams_app.core.masking import Secrets, mask
 from streams_app.core.message import Message
-from streams_app.core.text import error_text
+from streams_app.core.text import error_text, printable, shorten
 from streams_app.db.dialect import DedupRow
 from streams_app.errors import InvalidEvent
 from streams_app.event import Event
@@ -49,8 +51,10 @@ class Delivery:
     batch_limit = 0
     """Set once its batch has been split."""
     on_dead_crashed = False
+    is_abandoned = False
+    """The watchdog took it from a call that had started, so it must come back as a suspect."""
     dedup_checked = False
-    """The plan of its round looked for its dedup row, and there was none."""
+    """Its last plan looked for its dedup row, and there was none."""
     _unused_event: Event | None = None
 
     def __init__(
@@ -223,6 +227,46 @@ class Delivery:
         """Names its key queue. Without a key or without order, each event has one to itself."""
         is_ordered = self.group.options.ordered and self.key
         return queue_of(self.group, self.key.hex() if is_ordered else self.identity)
+
+    def select(self, selector: str | Callable[[Event], Any]) -> Any:
+        """The value of a data field, or of a function of the event. None if there is none."""
+        if callable(selector):
+            return selector(self.event())
+        value = data.get(selector) if isinstance(data := self.plain_data(), dict) else None
+        if value is None and self.event_type:  # The field has an alias or a default.
+            return getattr(self.event_type.receive(data), selector, None)
+        return value
+
+    @cached_property
+    def named_destination(self) -> str:
+        """Empty if the handler names none, or this event lacks it."""
+        selector = self.handler and self.handler.destination
+        # Such a function may be what killed the last worker.
+        is_suspect = callable(selector) and (
+            self.redelivered or self.holder or self.on_dead_crashed
+        )
+        if not selector or is_suspect or self.is_unread:
+            return ""
+        try:
+            value = self.select(selector)
+            return "" if value is None else printable(str(value).strip())
+        except BaseException as error:
+            reraise_interruption(error)
+            return ""
+
+    @property
+    def destination(self) -> str:
+        return self.named_destination or self.tenant
+
+    @cached_property
+    def shown_destination(self) -> str:
+        named = self.named_destination
+        return shorten(mask(named, self.secrets()), 255) if named else self.tenant
+
+    @cached_property
+    def turn(self) -> int:
+        stored = self.row and self.row.turn
+        return stored or turn_of(self.tenant, self.named_destination)
 
 
 def queue_of(group: Group, name: str) -> int:

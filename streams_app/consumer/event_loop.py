@@ -3,7 +3,8 @@
 import asyncio
 import os
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from asgiref.sync import SyncToAsync
@@ -20,6 +21,20 @@ class _SharedLoop:
         self.thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._users = 0
+        self._callbacks: deque[Callable[[], None]] = deque()
+        self._is_woken = False
+
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        """From any thread. Many share one wake-up, which is a system call."""
+        self._callbacks.append(callback)
+        if not self._is_woken and self.loop:
+            self._is_woken = True
+            self.loop.call_soon_threadsafe(self._run_callbacks)
+
+    def _run_callbacks(self) -> None:
+        self._is_woken = False
+        while self._callbacks:
+            self._callbacks.popleft()()
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         while True:

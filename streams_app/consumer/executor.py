@@ -1,8 +1,8 @@
 """Run a handler so that its writes and the dedup rows commit together, and say what came of it."""
 
 import random
-import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,28 +10,36 @@ from typing import Any, NamedTuple
 from django.db import connections
 
 from streams_app.consumer import dedup
+from streams_app.consumer.call import Call, UserCodeFailed
 from streams_app.consumer.chained_commits import ChainedCommits
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.failure import Failure
-from streams_app.consumer.outcome import Kind, Outcome, already_applied, dead, retrying, waiting
+from streams_app.consumer.outcome import (
+    Kind,
+    Outcome,
+    already_applied,
+    dead,
+    retrying,
+    taken_over,
+    waiting,
+)
 from streams_app.consumer.stored import queues
 from streams_app.consumer.stored.overtaking import was_overtaken
 from streams_app.consumer.stored.transitions import with_ids
-from streams_app.consumer.user_code import Call, Caller, OwnWrites, UserCodeFailed
+from streams_app.consumer.sync_code import Helpers
+from streams_app.consumer.user_code import Caller, OwnWrites
 from streams_app.core.callbacks import reraise_interruption
-from streams_app.core.declarations import Handler, matches
-from streams_app.db import catalog, identity, leftovers
-from streams_app.db.connections import close_connections
+from streams_app.core.declarations import matches
+from streams_app.db import catalog, leftovers
 from streams_app.db.dialects import dialect_of
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error, must_run_again
+from streams_app.db.loans import Loan
 from streams_app.db.sqlite import is_busy
-from streams_app.db.transactions import OWN_TIMEOUT, guarded_transaction
 from streams_app.errors import Conflict, Overtaken, Reject, Retry, Snooze, Superseded
 from streams_app.models import StoredEvent
 
 LANDS_WITHIN = 0.25
 """Seconds. An erasure outwaits a quicker handler, and a slower one looks for it when it ends."""
-_RECORD_TRIES = 6
 _ALSO_CRASHED = (
     "An upgrade, a validator or on_dead ended its process.",
     "on_dead also ended its process.",
@@ -45,26 +53,31 @@ class Split(NamedTuple):
     second: Run
 
 
+Result = Outcome | Split
+
+
 class _AlreadyApplied(Exception):
     """At least one of the business IDs has a dedup row. Nothing was run."""
 
 
+def needs_check(run: Run) -> bool:
+    """Whether `check` may ask the database, or keep the handler from running."""
+    first, handler = run[0], run[0].handler
+    if handler is None or first.attempt > handler.max_attempts or first.dedup_row is None:
+        return True
+    return bool(first.row and first.row.unless_overtaken) or any(map(dedup.must_look, run))
+
+
 class Executor:
-    def __init__(self, caller: Caller, stopping: threading.Event) -> None:
+    """One thread's. With `atomic=False` it writes no dedup rows; the completer does, in bulk."""
+
+    def __init__(self, caller: Caller, loan: Loan) -> None:
         self.caller = caller
-        self.stopping = stopping
-        self.server = identity.SameServer(caller.alias)
+        self.loan = loan
         self.commits = ChainedCommits()
 
-    def execute(self, run: Run, following: Run | None = None) -> Outcome | Split:
-        """The run's commit may also begin the transaction of the `following` one."""
-        try:
-            return self._execute(run, following)
-        finally:
-            if self.commits.has_begun(run):  # Its handler was not reached.
-                self.commits.roll_back()
-
-    def _execute(self, run: Run, following: Run | None) -> Outcome | Split:
+    def check(self, run: Run) -> Result | None:
+        """Return what becomes of the run, unless its handler is to be called."""
         first = run[0]
         if first.handler is None:
             return _without_handler(first)
@@ -72,86 +85,92 @@ class Executor:
             return _out_of_attempts(first)
         if first.dedup_row is None and (outcome := self._without_dedup_row(first)):
             return outcome
-        if outcome := _if_overtaken(first):
-            return outcome
-        started = time.perf_counter()
-        try:
-            self._apply(first.handler, run, following)
-        except _AlreadyApplied:
-            result = _repeated(run)
-            self.server.require()
-            return result or self.execute(run)  # The row was pruned meanwhile.
-        except UserCodeFailed as failed:
-            is_slow = time.perf_counter() - started > LANDS_WITHIN
-            return (
-                _taken_over(run)
-                if is_slow and queues.any_discarded(run)
-                else _failed(run, failed.error)
-            )
-        except Superseded:
-            return _taken_over(run)
-        except DATABASE_ERRORS as error:
-            if not is_lock_error(error) or is_busy(error):
-                raise
-            return _halves(run) or _rival_is_busy(first)
-        return Outcome(Kind.PROCESSED, run, "", time.perf_counter() - started)
+        must_look = any(map(dedup.must_look, run)) and not first.applies_anyway
+        return _if_overtaken(first) or (_repeated(run) if must_look else None)
 
     def _without_dedup_row(self, delivery: Delivery) -> Outcome | None:
         try:
             dedup.row_of(delivery)
         except BaseException as error:
             reraise_interruption(error)
-            if not isinstance(verdict := self.caller.classify([delivery], error), UserCodeFailed):
+            connection = connections[self.caller.alias]
+            lost = isinstance(error, DATABASE_ERRORS) and not connection.is_usable()
+            verdict = self.caller.classify([delivery], error, lost=lost)
+            if not isinstance(verdict, UserCodeFailed):
                 raise verdict from error
             return dead(delivery, Failure.of(error, delivery))
         return None
 
-    def _apply(self, handler: Handler, run: Run, following: Run | None) -> None:
-        if any(map(dedup.must_look, run)) and not run[0].applies_anyway and dedup.find(run):
-            raise _AlreadyApplied
-        call = Call(run)
-        function = partial(
-            call.invoke, handler.function, list(call.events) if handler.batch else call.events[0]
+    def apply(self, run: Run, following: Callable[[], Run | None] | None = None) -> Result:
+        """In a transaction. Its commit may also begin that of the run which `following` gives."""
+        started = time.perf_counter()
+        try:
+            self._apply(Call(run, self.loan), following)
+        except _AlreadyApplied:  # Unless the row was pruned meanwhile, or a rival rolled back.
+            return _repeated(run) or _halves(run) or self.apply(run)
+        except UserCodeFailed as failed:
+            return _failed(run, failed.error)
+        except Superseded:
+            return taken_over(run)
+        except DATABASE_ERRORS as error:
+            if not is_lock_error(error) or is_busy(error):
+                raise
+            return _halves(run) or _rival_is_busy(run[0])
+        finally:
+            if self.commits.has_begun(run):  # Its handler was not reached.
+                self.commits.roll_back()
+        return _processed(run, started)
+
+    def _apply(self, call: Call, following: Callable[[], Run | None] | None) -> None:
+        writes = OwnWrites(
+            before_handler=partial(_insert_dedup_rows, call.run, call.handler.timeout),
+            are_intact=partial(dedup.find, call.run),
+            before_commit=partial(self._before_commit, call),
+            commit=partial(self.commits.commit, following=following) if following else None,
+            begun=self.commits.take(call.run),
         )
-        if handler.atomic:
-            chains = following and not self.caller.puts_settings_back
-            writes = OwnWrites(
-                before_handler=partial(_insert_dedup_rows, run, handler.timeout),
-                are_intact=partial(dedup.find, run),
-                before_commit=partial(self._before_commit, call),
-                commit=partial(self.commits.commit, following=following or []) if chains else None,
-                begun=self.commits.take(run),
-            )
-            self.caller.call(call, function, writes)
-        else:
-            connection = connections[self.caller.alias]
-            dialect_of(connection).restore_session(connection)
-            self.caller.call(call, function, None)
-            self._record_success(call)
+        self.caller.call(call, partial(call.invoke, call.handler.function, call.argument), writes)
 
     def _before_commit(self, call: Call) -> None:
-        is_slow, applies_anyway = call.seconds > LANDS_WITHIN, call.run[0].applies_anyway
-        if is_slow or applies_anyway:
+        # The parts of a split batch start later than its plan allowed for.
+        is_late = call.seconds > LANDS_WITHIN or bool(call.run[0].batch_limit)
+        if is_late or call.run[0].applies_anyway:
             leftovers.put_settings_back(connections[self.caller.alias])
-        if is_slow and queues.any_discarded(call.run):
+        if is_late and queues.discarded(call.run):
             raise Superseded
-        if applies_anyway:  # Dedup could not keep it from running again.
+        if call.run[0].applies_anyway:  # Dedup could not keep it from running again.
             queues.resolve(call.run)
 
-    def _record_success(self, call: Call) -> None:
-        """The work is done and cannot be undone, so it is worth some patience not to repeat it."""
-        for tries in range(1, _RECORD_TRIES + 1):
-            try:
-                self.server.require()
-                with guarded_transaction(self.caller.alias):
-                    dedup.insert(connections[self.caller.alias], call.run, OWN_TIMEOUT)
-                    self._before_commit(call)
-                return
-            except DATABASE_ERRORS:
-                if tries == _RECORD_TRIES:
-                    raise
-                close_connections()
-                self.stopping.wait(tries - 1)
+    def call(self, run: Run) -> Result:
+        """With no transaction."""
+        started = time.perf_counter()
+        try:
+            call = Call(run, self.loan)
+            self.caller.call(call, partial(call.invoke, call.handler.function, call.argument), None)
+        except UserCodeFailed as failed:
+            return _failed(run, failed.error)
+        return _processed(run, started)
+
+    def launch(
+        self, run: Run, helpers: Helpers, ended: Callable[[Result | BaseException], object]
+    ) -> None:
+        """With no transaction and no thread. `ended` is called, unless it is abandoned."""
+        started = time.perf_counter()
+
+        def tell(error: BaseException | None) -> None:
+            if isinstance(error, UserCodeFailed):
+                ended(_failed(run, error.error))
+            else:
+                ended(error or _processed(run, started))
+
+        try:
+            self.caller.launch(Call(run, None), helpers, tell)
+        except UserCodeFailed as failed:
+            tell(failed)
+
+
+def _processed(run: Run, started: float) -> Outcome:
+    return Outcome(Kind.PROCESSED, run, "", time.perf_counter() - started)
 
 
 def _insert_dedup_rows(run: Run, timeout: float, connection: Any) -> None:
@@ -162,23 +181,21 @@ def _insert_dedup_rows(run: Run, timeout: float, connection: Any) -> None:
         dialect_of(connection).restore_lock_wait(connection)
 
 
-def _taken_over(run: Run) -> Outcome:
-    return Outcome(Kind.DEFERRED, run, "was taken over by another worker or an operator")
-
-
 def _halves(run: Run) -> Split | None:
     """A failed batch is halved until the bad events stand alone. Only they use an attempt."""
     return Split(run[: len(run) // 2], run[len(run) // 2 :]) if len(run) > 1 else None
 
 
-def _repeated(run: Run) -> Outcome | Split | None:
-    found = dedup.find(run)
+def _repeated(run: Run) -> Result | None:
+    """None if no event of the run has a dedup row."""
+    if not (found := dedup.find(run)):
+        return None
     repeats = {delivery for delivery in found if found[delivery].is_repeated_by(delivery)}
     if len(repeats) == len(run):
         return already_applied(run)
     if repeats:
         return Split([d for d in run if d in repeats], [d for d in run if d not in repeats])
-    if len(run) > 1 or not found:
+    if len(run) > 1:
         return _halves(run)
     if found[run[0]].version > run[0].version:  # Only that code can compare the two.
         return _for_newer_worker(run[0], found[run[0]].version)
@@ -189,7 +206,7 @@ def _repeated(run: Run) -> Outcome | Split | None:
     return dead(run[0], Failure.of(conflict, run[0]), call_on_dead=False, apply_anyway=True)
 
 
-def _failed(run: Run, error: BaseException) -> Outcome | Split:
+def _failed(run: Run, error: BaseException) -> Result:
     first, handler = run[0], run[0].handler
     assert handler is not None
     if isinstance(error, Snooze):

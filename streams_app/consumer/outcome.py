@@ -1,6 +1,6 @@
 """What became of a run, as a value."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -34,8 +34,8 @@ class Outcome(NamedTuple):
     columns: Mapping[str, Any] = MappingProxyType({})
     """What its row should hold other than the usual."""
     handler_failed: bool = False
-    then: Callable[[Sequence[Delivery]], None] | None = None
-    """For deferred events: is given those of their handler that are first in their queues."""
+    parked_for: int | None = None
+    """For deferred events that wait for their rate or breaker: a `parking.Reason`."""
 
     @property
     def duration_of_each(self) -> float | None:
@@ -44,6 +44,11 @@ class Outcome(NamedTuple):
     @property
     def is_snooze(self) -> bool:
         return self.columns.get("waits_for") == StoredEvent.Wait.SNOOZE
+
+    @property
+    def runs_on_dead(self) -> bool:
+        handler = self.deliveries[0].handler
+        return self.kind is Kind.DEAD and self.call_on_dead and bool(handler and handler.on_dead)
 
     @property
     def holds_key(self) -> bool:
@@ -72,6 +77,14 @@ def waiting(
 ) -> Outcome:
     """Run again after that long, using no attempt."""
     return Outcome(Kind.DEFERRED, run, detail, wait=wait, columns={"waits_for": reason, **columns})
+
+
+def parked(run: Sequence[Delivery], detail: str, reason: int) -> Outcome:
+    return Outcome(Kind.DEFERRED, run, detail, parked_for=reason)
+
+
+def taken_over(run: Sequence[Delivery]) -> Outcome:
+    return Outcome(Kind.DEFERRED, run, "was taken over by another worker or an operator")
 
 
 def retrying(run: Sequence[Delivery], failure: Failure, wait: float, **columns: Any) -> Outcome:

@@ -1,14 +1,13 @@
 """Decide, without touching anything, which events run now and in which batches."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.outcome import Kind, Outcome, already_applied, in_its_turn, not_in_outbox
 from streams_app.consumer.subscription import Subscription
-from streams_app.core.declarations import Handler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +59,9 @@ def plan(deliveries: Sequence[Delivery], state: StoredState) -> Plan:
         else:
             rest.append(delivery)
     # A key goes to its queue whole: an earlier event that failed later would end up behind.
-    deferred, (rest,) = _part([rest], {d.queue for d in rest if state.defers(d)})
+    queues = {delivery.queue for delivery in rest if state.defers(delivery)}
+    deferred = [delivery for delivery in rest if delivery.queue in queues] if queues else []
+    rest = [delivery for delivery in rest if delivery.queue not in queues] if queues else rest
     outcomes = [
         Outcome(Kind.SKIPPED, skipped, "is not for this group"),
         Outcome(Kind.DUPLICATE, stored, "is already stored"),
@@ -69,27 +70,6 @@ def plan(deliveries: Sequence[Delivery], state: StoredState) -> Plan:
         in_its_turn(deferred),
     ]
     return Plan([outcome for outcome in outcomes if outcome.deliveries], batched(rest))
-
-
-def defer_behind(held: Iterable[Delivery], runs: Iterable[Run]) -> Plan:
-    """The rest of a plan, now that these events hold their keys."""
-    deferred, left = _part(list(runs), {delivery.queue for delivery in held})
-    return Plan([in_its_turn(deferred)] if deferred else [], [run for run in left if run])
-
-
-def defer_handler(handler: Handler | None, runs: Iterable[Run]) -> tuple[Run, list[Run]]:
-    """The events of every key that has one for this handler, and the runs that are left."""
-    runs = list(runs)
-    queues = {d.queue for run in runs if run[0].handler is handler for d in run}
-    deferred, left = _part(runs, queues)
-    return deferred, [run for run in left if run]
-
-
-def _part(runs: list[Run], queues: set[int]) -> tuple[Run, list[Run]]:
-    if not queues:
-        return [], runs
-    taken = [delivery for run in runs for delivery in run if delivery.queue in queues]
-    return taken, [[d for d in run if d.queue not in queues] for run in runs]
 
 
 def _fact(delivery: Delivery) -> tuple[int, int] | None:
@@ -126,7 +106,7 @@ def _take_burst(run: Run, waiting: deque[Delivery]) -> None:
 def batched(deliveries: Sequence[Delivery]) -> list[Run]:
     """A batch passes over other events, but never over one with any of its own keys.
 
-    It has one tenant, so that a middleware can switch to that tenant's schema.
+    It has one destination, and one tenant, so that a middleware can switch to its schema.
     """
     runs, waiting = [], deque(deliveries)
     while waiting:
@@ -137,12 +117,13 @@ def batched(deliveries: Sequence[Delivery]) -> list[Run]:
         size = first.handler and first.handler.batch
         if not size or not (fact := _fact(first)):
             continue
-        size, tenant = min(size, first.batch_limit or size), first.tenant
+        size, owner = min(size, first.batch_limit or size), (first.tenant, first.named_destination)
         facts, passed, passed_keys = {fact}, Run(), set[bytes]()
         while waiting and len(run) < size:
             other = waiting.popleft()
             limit = min(size, other.batch_limit or size)
-            fits = other.handler is first.handler and len(run) < limit and other.tenant == tenant
+            fits = other.handler is first.handler and len(run) < limit
+            fits = fits and (other.tenant, other.named_destination) == owner
             fact = _fact(other) if fits else None
             if fact and fact not in facts and not (passed_keys and other.key in passed_keys):
                 run.append(other)

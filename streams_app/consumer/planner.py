@@ -28,6 +28,7 @@ class Planner:
     ) -> Plan:
         if not deliveries or deliveries[0].row is not None:
             dedup.prepare(deliveries)
+            _look_for(list(filter(dedup.needs_look, deliveries)))
             return Plan([], batched(deliveries))
         subscription = self._subscription(deliveries)
         wanted = list(filter(subscription.wants, deliveries))
@@ -36,10 +37,7 @@ class Planner:
         # In one tight loop this costs half of what it does between round trips.
         dedup.prepare(wanted)
         identities, occupied = self._stored(wanted)
-        doubtful = [d for d in wanted if defer_all or _is_worth_a_look(d, occupied)]
-        found = dedup.find(doubtful)
-        for delivery in doubtful:
-            delivery.dedup_checked = delivery.dedup_row is not None and delivery not in found
+        found = _look_for([d for d in wanted if defer_all or _is_worth_a_look(d, occupied)])
         without_rows, void = self.outboxes.look_up(wanted)
         state = StoredState(
             subscription=subscription,
@@ -67,9 +65,16 @@ class Planner:
         return set(), set()
 
 
+def _look_for(deliveries: Sequence[Delivery]) -> dict[Delivery, dedup.Applied]:
+    found = dedup.find(deliveries)
+    for delivery in deliveries:
+        delivery.dedup_checked = delivery.dedup_row is not None and delivery not in found
+    return found
+
+
 def _is_worth_a_look(delivery: Delivery, occupied: set[int]) -> bool:
     """Whether to check for a duplicate now: it would take a query, a process or a long wait."""
-    if dedup.may_be_filed_otherwise(delivery):
+    if dedup.needs_look(delivery):
         return True
     limited = delivery.handler is not None and delivery.handler.rate is not None
     return delivery.redelivered or limited or (bool(occupied) and delivery.queue in occupied)

@@ -1,38 +1,45 @@
-"""Where a round's events come from: Redis, the key queue, or a list."""
+"""Where a dispatcher's events come from: Redis, the key queues, or a test's list."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
-from streams_app.consumer.delivery import Delivery, Run
+from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outcome import Outcome
 
 
+class Demand(NamedTuple):
+    events: int
+    depth: int = 1
+    """How many of one key a slot would soon get through."""
+    load: Callable[[], Mapping[int, int]] = dict
+    """The runs that each turn has already."""
+
+
 class Source:
-    """This base is a fixed list that nobody else can take, as the test helpers and admin have."""
+    """This base has none."""
 
     busy_keys: Collection[bytes] = ()
+    look_at = math.inf
+    """When it may next have events, without having heard of any."""
 
-    def __init__(self, deliveries: Sequence[Delivery] = ()) -> None:
-        self._given = deliveries
-
-    def read(self) -> None:
-        """Begin a round, and take more events if there is room."""
-
-    def in_order(self) -> Sequence[Delivery]:
-        """Those that no earlier event of their key holds up, oldest first."""
-        return self._given
-
-    def start(self, run: Run) -> bool:
-        """Give a run to its handler, or refuse and so end the round."""
-        return True
-
-    def checkpoint_is_due(self) -> bool:
+    @property
+    def is_behind(self) -> bool:
+        """Whether it probably has more events that could be taken now."""
         return False
 
-    def checkpoint(self) -> None:
-        """Acknowledge what is done so far."""
+    def take(self, demand: Demand) -> Sequence[Delivery]:
+        """Events that nothing earlier of their keys holds up but each other, oldest first.
+
+        Each comes back to `done` or `take_back`.
+        """
+        return ()
 
     def done(self, outcome: Outcome) -> None:
         """It has committed."""
 
-    def end_round(self) -> None:
-        """Acknowledge what is done, and let go of what would otherwise wait too long."""
+    def take_back(self, deliveries: Sequence[Delivery]) -> None:
+        """These have no outcome. Any that are `done` are ignored."""
+
+    def let_go(self) -> None:
+        """Leave to other workers what cannot start here."""

@@ -1,33 +1,33 @@
 """Call a handler or its `on_dead`: in a fresh context, under a deadline, and in a transaction."""
 
 import asyncio
-import inspect
 import logging
-import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
 from contextvars import Context
 from typing import Any, NamedTuple
 
-from asgiref.sync import async_to_sync
 from django.core.cache import caches
 from django.db import OperationalError, connections, transaction
 
+from streams_app.consumer import event_loop
+from streams_app.consumer.call import Call, Calls, UserCodeFailed
 from streams_app.consumer.delivery import Run
 from streams_app.consumer.failure import Failure
-from streams_app.core import context, middleware
+from streams_app.consumer.sync_code import Helpers, SyncCode
+from streams_app.core import middleware
 from streams_app.core.callbacks import noop, reraise_interruption
 from streams_app.db import leftovers
-from streams_app.db.connections import close, close_connections
+from streams_app.db.connections import close
 from streams_app.db.dialects import dialect_of
 from streams_app.db.errors import DATABASE_ERRORS
 from streams_app.db.leftovers import OpenTransactions
 from streams_app.db.sqlite import is_busy
 from streams_app.db.transactions import transaction_is_doomed
-from streams_app.errors import Abandoned, InvalidEvent, NotCommitted, SessionAltered, Superseded
+from streams_app.errors import Abandoned, NotCommitted, Superseded
 from streams_app.outbox.write import handler_alias
 
 logger = logging.getLogger("streams_app")
@@ -48,11 +48,6 @@ _LEFT_OPEN = (
 _HOOK_FAILED = "%s committed, but then an on_commit hook or a middleware failed:\n%s"
 
 
-class UserCodeFailed(Exception):
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-
 def _leaving_nothing_open(function: Callable[..., None], *arguments: Any) -> None:
     transactions = OpenTransactions()
     try:
@@ -63,51 +58,12 @@ def _leaving_nothing_open(function: Callable[..., None], *arguments: Any) -> Non
         raise NotCommitted(_LEFT_OPEN)
 
 
-class Call:
-    deadline = math.inf
-    """Set when user code starts. A wait for the database before that is not its time."""
-    awaitable: Any = None
-    task: "asyncio.Task[Any] | None" = None
-    submitted_at = math.inf
-    """When it was given to the event loop."""
-    abandoned = False
-
-    def __init__(self, run: Run, *, is_on_dead: bool = False) -> None:
-        assert run[0].handler is not None
-        self.run = run
-        self.handler = run[0].handler
-        self.is_on_dead = is_on_dead
-        self.thread = threading.current_thread()
-        try:
-            self.events = [delivery.event() for delivery in run]
-        except InvalidEvent as error:  # A validator that accepted the same data before.
-            raise UserCodeFailed(error) from error
-
-    @property
-    def seconds(self) -> float:
-        """Since user code started."""
-        return time.monotonic() - (self.deadline - self.handler.timeout)
-
-    def through_middleware(self, function: Callable[[], None]) -> None:
-        context.set_causes(self.events)
-        messages = [delivery.message for delivery in self.run if delivery.message]
-        given = middleware.HandlerRun(self.run[0].group.name, self.events, messages)
-        if wrappers := middleware.installed().handle:
-            _leaving_nothing_open(middleware.call, wrappers, given, function)
-        else:
-            function()
-
-    def invoke(self, function: Callable[..., Any], *arguments: Any) -> None:
-        result = function(*arguments)
-        if result is not None and inspect.isawaitable(result):
-            self.awaitable, self.submitted_at = result, time.monotonic()
-            # Django's async ORM calls come back to this thread, and so to its transaction.
-            async_to_sync(self._await)()
-
-    async def _await(self) -> None:
-        self.task = asyncio.current_task()
-        if not self.abandoned:
-            await self.awaitable
+def _through_middleware(call: Call, function: Callable[[], None]) -> None:
+    given = call.enter()
+    if wrappers := middleware.installed().handle:
+        _leaving_nothing_open(middleware.call, wrappers, given, function)
+    else:
+        function()
 
 
 class OwnWrites(NamedTuple):
@@ -159,61 +115,51 @@ def _log_late_error(call: Call, error: BaseException) -> None:
 class Caller:
     """Raises `UserCodeFailed` for the code's own errors, and a database error for an outage."""
 
-    def __init__(self, alias: str, show_deadline: Callable[[float], object] = noop) -> None:
+    def __init__(self, alias: str, calls: Calls | None = None) -> None:
         self.alias = alias
-        self.show_deadline = show_deadline
-        self.current: Call | None = None
-        self.puts_settings_back = False
-        """After every call. That takes a round trip, so it is done once it has been needed."""
-        self._lock = threading.Lock()
-        self._context: Context | None = None
+        self.calls = calls or Calls()
+        self._local = threading.local()
         self._disconnects: Counter[str] = Counter()
+
+    def _fresh_context(self) -> Context:
+        if (base := getattr(self._local, "context", None)) is None:  # asgiref ties it to a thread.
+            base = self._local.context = _base_context(self.alias)
+        return base.copy()
 
     def call(self, call: Call, function: Callable[[], None], writes: OwnWrites | None) -> None:
         """Without `writes` there is no transaction."""
-        if self._context is None:  # Made late, because asgiref ties its values to a thread.
-            self._context = _base_context(self.alias)
-        leftovers.remember_settings(connection := connections[self.alias])
-        self.current = call
         try:
             if writes is None:
-                self._context.copy().run(self._in_autocommit, call, function)
+                self._fresh_context().run(self._in_autocommit, call, function)
             else:
-                self._context.copy().run(self._in_transaction, call, function, writes)
+                leftovers.remember_settings(connections[self.alias])
+                self._fresh_context().run(self._in_transaction, call, function, writes)
         finally:
-            with self._lock:
-                self.current = None
-            self.show_deadline(0.0)
-            if call.abandoned:
-                raise Abandoned
-            if self.puts_settings_back:
-                leftovers.put_settings_back(connection)
+            self.calls.end(call)
+            if writes and call.loan and call.loan.pool and call.loan.pool.puts_settings_back:
+                leftovers.put_settings_back(connections[self.alias])
 
-    @contextmanager
-    def noticing_altered_session(self) -> Iterator[None]:
-        """A `SET ROLE` that outlasts its handler must not pass for a missing grant."""
-        try:
-            yield
-        except DATABASE_ERRORS as error:
-            connection = connections[self.alias]
-            if self.puts_settings_back or not leftovers.has_other_settings(connection):
-                raise
-            logger.warning("A handler has changed its session's role, schema or other settings.")
-            self.puts_settings_back = True
-            close(connection)
-            raise SessionAltered from error
+    def launch(
+        self, call: Call, helpers: Helpers, ended: Callable[[BaseException | None], None]
+    ) -> None:
+        """Start an async handler on the event loop. `ended` gets what `call` would have raised."""
 
-    def abandon(self, call: Call) -> bool:
-        """From another thread. False if the call has ended meanwhile."""
-        with self._lock:
-            if self.current is call:
-                self.current, call.abandoned = None, True
-                self.show_deadline(0.0)
-            return call.abandoned
+        async def run() -> None:
+            error = None
+            try:
+                await self._on_the_loop(call, helpers)
+            except BaseException as raised:
+                error = raised
+            with suppress(Abandoned):
+                self.calls.end(call)
+                ended(error)
 
-    def _start_clock(self, call: Call) -> None:
-        call.deadline = time.monotonic() + call.handler.timeout
-        self.show_deadline(call.deadline)
+        def start() -> None:
+            call.task = asyncio.get_running_loop().create_task(run(), context=self._fresh_context())
+
+        call.submitted_at = time.monotonic()
+        self.calls.begin(call)
+        event_loop.shared.call_soon(start)
 
     def _in_transaction(self, call: Call, function: Callable[[], None], writes: OwnWrites) -> None:
         connection: Any = connections[self.alias]
@@ -255,8 +201,8 @@ class Caller:
                     writes.before_handler(connection)
                 session, connection.errors_occurred = connection.connection, False
                 depth = len(connection.atomic_blocks)
-                self._start_clock(call)
-                call.through_middleware(run_and_commit)
+                self.calls.begin(call)
+                _through_middleware(call, run_and_commit)
             if not committed and not nested:
                 raise NotCommitted("A middleware rolled the handler's transaction back.")
         except BaseException as error:
@@ -268,7 +214,10 @@ class Caller:
             elif closed_by_user:
                 raise UserCodeFailed(NotCommitted(_CLOSED)) from error
             else:
-                raise self.classify(call.run, error, session) from error
+                # After a failed rollback Django closes the connection, and may have opened another.
+                if lost := connection.connection is not session or not connection.is_usable():
+                    close(connection)
+                raise self.classify(call.run, error, lost=lost) from error
         finally:
             del connection.close_if_unusable_or_obsolete
             if before_hooks and before_hooks.roll_back_new():
@@ -282,27 +231,57 @@ class Caller:
             _leaving_nothing_open(function)
             done = True
 
+        loan = call.loan
+        assert loan is not None
+        loan.was_cut, loan.while_waiting = False, call.kept_waiting
         try:
-            self._start_clock(call)
-            call.through_middleware(run)
+            try:
+                self.calls.begin(call)
+                _through_middleware(call, run)
+            finally:
+                loan.while_waiting = nullcontext
+                loan.give_back()
         except BaseException as error:
-            reraise_interruption(error)
-            if not done:
-                raise self.classify(call.run, error) from error
-            _log_late_error(call, error)
+            self._after_error(call, error, done=done, was_cut=loan.was_cut)
 
-    def classify(self, run: Run, error: BaseException, session: Any = None) -> BaseException:
-        """Tell an outage from a failure of the user code that had `session` open."""
-        connection = connections[self.alias]
+    async def _on_the_loop(self, call: Call, helpers: Helpers) -> None:
+        done, sync_code = False, SyncCode(call, helpers)
+
+        async def run() -> None:
+            nonlocal done
+            call.awaitable = call.handler.function(call.argument)
+            await call.awaitable
+            done = True
+
+        try:
+            try:
+                call.deadline = time.monotonic() + call.handler.timeout
+                call.has_reached_loop = True
+                if call.abandoned:
+                    raise Abandoned
+                await middleware.acall(middleware.installed().ahandle, call.enter(), run)
+            finally:
+                left_open = await sync_code.close()
+            if left_open:
+                done = False
+                raise NotCommitted(_LEFT_OPEN)
+        except BaseException as error:
+            if call.is_cancelled:
+                error = call.timeout_error().with_traceback(error.__traceback__)
+            self._after_error(call, error, done=done, was_cut=sync_code.was_cut)
+
+    def _after_error(self, call: Call, error: BaseException, *, done: bool, was_cut: bool) -> None:
+        """Of a call that had no transaction."""
+        reraise_interruption(error)
+        if not done:
+            lost = was_cut and isinstance(error, DATABASE_ERRORS)
+            raise self.classify(call.run, error, lost=lost) from error
+        _log_late_error(call, error)
+
+    def classify(self, run: Run, error: BaseException, *, lost: bool) -> BaseException:
+        """Tell an outage from a failure of user code, which may have `lost` its connection."""
         if is_busy(error):
             raise error
-        if session is None:
-            lost = isinstance(error, DATABASE_ERRORS) and (
-                connection.connection is None or not connection.is_usable()
-            )
-        else:
-            # After a failed rollback Django closes the connection, and may have opened another.
-            lost = connection.connection is not session or not connection.is_usable()
         if not lost:
             return UserCodeFailed(error)
         # An outage uses no attempt, but code that kills its own connection must not loop. If the
@@ -312,5 +291,4 @@ class Caller:
         self._disconnects[run[0].identity] += len(run) == 1
         if len(run) == 1 and self._disconnects[run[0].identity] < DISCONNECTS_BEFORE_FAILURE:
             return OperationalError("the connection to the database was lost while a handler ran")
-        close_connections()
         return UserCodeFailed(error)

@@ -1,5 +1,6 @@
 """What `streams.py` modules declare. Nothing here touches a database or Redis."""
 
+import inspect
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from streams_app.event import Event
 MAX_NAME = 100
 MAX_PARTITIONS = 256
 MAX_BATCH = 1000
+MAX_CONCURRENCY = 10_000
 _NAME = re.compile(r"[\w.:{}@-]+")
 _RATE = re.compile(r"(\d{1,9}) ?(?:/|per) ?(s|sec|second|m|min|minute|h|hr|hour|d|day)s?")
 _PERIODS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -40,6 +42,10 @@ def require_count(value: object, what: str, most: int) -> None:
         type(value) is int and 1 <= value <= most,
         f"{what} must be a whole number from 1 to {most:,}, not {value!r}.",
     )
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def matches(event_type: str, patterns: Sequence[str]) -> bool:
@@ -126,6 +132,7 @@ class Handler:
     on_dead: Callable[[Event, Exception], Any] | None
     rate: RateLimit | None = None
     debounce: float | None = None
+    destination: str | Callable[[Event], Any] | None = None
     typed: frozenset[str] = frozenset()
     """The types that it names by their classes, and so gets instances of."""
 
@@ -133,6 +140,10 @@ class Handler:
     def name(self) -> str:
         function = self.function.func if isinstance(self.function, partial) else self.function
         return f"{function.__module__}.{getattr(function, '__qualname__', 'handler')}"
+
+    @cached_property
+    def is_async(self) -> bool:
+        return is_async(self.function)
 
     @property
     def once_per_name(self) -> str:
@@ -152,6 +163,7 @@ class GroupOptions:
     using: str = "default"
     breaker: bool = True
     renamed_from: str | None = None
+    concurrency: int | None = None
 
 
 @dataclass(kw_only=True, eq=False)

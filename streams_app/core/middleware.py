@@ -1,8 +1,8 @@
 """Code that wraps each publication and each run of a handler: tracing, and the project's own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
 
@@ -17,7 +17,9 @@ from streams_app.errors import MiddlewareError
 from streams_app.event import Event
 
 CallNext = Callable[[], None]
+AwaitNext = Callable[[], Awaitable[None]]
 Wrapper = Callable[[Any, CallNext], object]
+AsyncWrapper = Callable[[Any, AwaitNext], Awaitable[object]]
 
 
 @dataclass
@@ -49,6 +51,12 @@ class Chain(NamedTuple):
     headers: list[Callable[[], Mapping[str, object] | None]]
     publish: list[Wrapper]
     handle: list[Wrapper]
+    ahandle: list[AsyncWrapper]
+
+    @property
+    def needs_thread(self) -> bool:
+        """Around an async handler, since some `handle` has no `ahandle` beside it."""
+        return len(self.handle) > len(self.ahandle)
 
 
 _built_in: list[object] = []
@@ -69,7 +77,11 @@ def _load(path: str) -> object:
             f"STREAMS['MIDDLEWARE'] names {path!r}, which is not a class with a headers, publish "
             "or handle method. Middleware for requests belongs in Django's own MIDDLEWARE."
         )
-    for name in Chain._fields:
+    if hasattr(found, "ahandle") and not (
+        hasattr(found, "handle") and iscoroutinefunction(found.ahandle)
+    ):
+        raise ImproperlyConfigured(f"{path}.ahandle must be async, and have a handle beside it.")
+    for name in ("headers", "publish", "handle"):
         if iscoroutinefunction(getattr(found, name, None)):
             raise ImproperlyConfigured(
                 f"{path}.{name} is async. Make it a plain method; it wraps async handlers too."
@@ -89,28 +101,50 @@ def _forget(setting: str, **kwargs: Any) -> None:
         installed.cache_clear()
 
 
-def _through(wrapper: Wrapper, subject: object, inner: CallNext) -> None:
+class _Once:
     """Whatever a middleware does, no event passes for published or applied that was not."""
-    results: list[BaseException | None] = []
 
-    def call_next() -> None:
-        if results:
-            raise MiddlewareError(f"{wrapper.__qualname__} called call_next() twice.")
-        results.append(None)
-        try:
-            inner()
-        except BaseException as error:
-            results[0] = error
-            raise
+    def __init__(self, wrapper: Wrapper | AsyncWrapper) -> None:
+        self.name = wrapper.__qualname__
+        self.was_entered = self.has_ended = False
+        self.error: BaseException | None = None
 
-    wrapper(subject, call_next)
-    if not results:
-        raise MiddlewareError(f"{wrapper.__qualname__} returned without calling call_next().")
-    if results[0] is not None:
-        raise results[0]
+    def __enter__(self) -> None:
+        if self.was_entered:
+            raise MiddlewareError(f"{self.name} called call_next() twice.")
+        self.was_entered = True
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.has_ended, self.error = True, error
+
+    def require(self) -> None:
+        if not self.has_ended:
+            raise MiddlewareError(f"{self.name} returned without calling call_next().")
+        if self.error is not None:
+            raise self.error
 
 
 def call(wrappers: Sequence[Wrapper], subject: object, inner: CallNext) -> None:
-    for wrapper in reversed(wrappers):
-        inner = partial(_through, wrapper, subject, inner)
-    inner()
+    if not wrappers:
+        return inner()
+
+    def call_next() -> None:
+        with once:
+            call(wrappers[1:], subject, inner)
+
+    once = _Once(wrappers[0])
+    wrappers[0](subject, call_next)
+    return once.require()
+
+
+async def acall(wrappers: Sequence[AsyncWrapper], subject: object, inner: AwaitNext) -> None:
+    if not wrappers:
+        return await inner()
+
+    async def call_next() -> None:
+        with once:
+            await acall(wrappers[1:], subject, inner)
+
+    once = _Once(wrappers[0])
+    await wrappers[0](subject, call_next)
+    return once.require()

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 
 from django.db.models import QuerySet
 
-from streams_app.core.declarations import Group, Handler, StreamOptions, registry
+from streams_app.core.declarations import Group, StreamOptions, registry
 from streams_app.core.hashing import UNPARTITIONED, hash64
 from streams_app.db.aliases import home_alias
-from streams_app.db.clock import DatabaseNow
 from streams_app.db.leases import WORKER_PREFIX, live_leases
 from streams_app.db.transactions import guarded_transaction
 from streams_app.models import GroupRecord, HandlerState, StreamRecord
@@ -31,25 +30,6 @@ def group_record(stream: str, group: str) -> QuerySet[GroupRecord]:
 
 def handler_states() -> QuerySet[HandlerState]:
     return HandlerState.objects.using(home_alias())
-
-
-def handler_state(group: Group, handler: Handler) -> QuerySet[HandlerState]:
-    return handler_states().filter(identity=group.handler_identity(handler))
-
-
-def read_handler_state(group: Group, handler: Handler, *, lock: bool = False) -> HandlerState:
-    row = handler_state(group, handler)
-    row = (row.select_for_update() if lock else row).annotate(now=DatabaseNow())  # type: ignore[no-redef]
-    while (state := row.first()) is None:
-        names = {
-            "stream": group.stream.name,
-            "group": group.stored_name,
-            "handler": handler.name[:255],
-        }
-        with guarded_transaction(home_alias()):
-            new = HandlerState(identity=group.handler_identity(handler), **names)
-            handler_states().bulk_create([new], ignore_conflicts=True)
-    return state
 
 
 def partitions_ever(record: StreamRecord) -> list[int]:

@@ -98,6 +98,10 @@ class Dialect(ABC):
     def name_and_system(self, connection: Any) -> tuple[str, str]:
         """The database's real name, and what its server shares with its replicas alone."""
 
+    def free_connections(self, connection: Any) -> int | None:
+        """How many more the server would allow this user. None if there is no telling."""
+        return None
+
     def writers(self, connection: Any, table: str) -> set[str] | None:
         """The open transactions that may have written to the table. None if there is no telling."""
         return None

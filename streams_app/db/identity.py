@@ -37,22 +37,18 @@ def _read_server(connection: Any) -> str:
     return server_of(connection.alias)
 
 
-class SameServer:
-    """Django reopens a connection unasked if a rollback fails, perhaps to a restored database.
+def session_server(alias: str) -> str:
+    """The same as `server_of`, asked once for each session."""
+    return once_per_session(connections[alias], _read_server)
+
+
+def require_server(alias: str, server: str) -> None:
+    """A connection may have been opened, or reopened unasked, to a restored database.
 
     That may have lost earlier events, and an outcome there would get ahead of them.
     """
-
-    def __init__(self, alias: str) -> None:
-        self.alias = alias
-        self._noted = ""
-
-    def note(self) -> None:
-        self._noted = once_per_session(connections[self.alias], _read_server)
-
-    def require(self) -> None:
-        if once_per_session(connections[self.alias], _read_server) != self._noted:
-            raise GroupChanged
+    if session_server(alias) != server:
+        raise GroupChanged
 
 
 def owner_of(alias: str) -> Owner:

@@ -1,6 +1,6 @@
 """Look up dedup rows, and the statements behind the key queue."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from django.db import connections
@@ -24,6 +24,8 @@ class Due(NamedTuple):
     wait: int
     """Microseconds until it is due."""
     suspect: bool
+    turn: int
+    """-1 for a row from before there were turns."""
 
 
 class Processed(NamedTuple):
@@ -94,17 +96,18 @@ def has_stored_events(alias: str, stream: str, group: str) -> bool:
     return bool(dialect.fetch_often(connection, sql, (stream, group)))
 
 
-def select_stored(alias: str, identities: Sequence[str]) -> set[str]:
-    sql = f"SELECT identity FROM {STORED} WHERE identity IN ({marks(len(identities))})"
-    return {identity for (identity,) in fetch_hot(connections[alias], sql, identities)}
+def select_stored(alias: str, identities: Sequence[str]) -> dict[str, str]:
+    """The state of each that has a row."""
+    sql = f"SELECT identity, state FROM {STORED} WHERE identity IN ({marks(len(identities))})"
+    return dict(fetch_hot(connections[alias], sql, identities))
 
 
 def insert_stored(alias: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Each row has the same fields. Its `due_at` comes last, as a flag for now or NULL."""
+    """Each row has the same fields. Its `due_at` comes last: microseconds from now, or None."""
     connection = connections[alias]
     dialect = dialect_of(connection)
     names = [str(StoredEvent._meta.get_field(name).column) for name in rows[0]]  # type: ignore[union-attr]
-    one_row = f"({marks(len(names) - 1)}, CASE WHEN %s THEN {dialect.now} END)"
+    one_row = f"({marks(len(names) - 1)}, {dialect.now} + %s)"
     template = f"INSERT INTO {STORED} ({dialect.columns(' '.join(names))}) VALUES {{}}"
     insert_rows(connection, template, [tuple(row.values()) for row in rows], one_row)
 
@@ -128,7 +131,8 @@ def select_due(
         only += f" AND (COALESCE(waits_for, '') <> 'snooze' OR updated_at < {snoozed_before:d})"
     column = dialect.columns("group")
     scheduled = (
-        f"SELECT id, due_at - {dialect.now} AS wait, {_SUSPECT} AS suspect FROM {STORED} "
+        f"SELECT id, due_at - {dialect.now} AS wait, {_SUSPECT} AS suspect, "
+        f"COALESCE(turn, -1) AS turn FROM {STORED} "
         f"WHERE stream = %s AND {column} = %s AND due_at >= 0 {only} "
         f"ORDER BY due_at, id LIMIT {limit:d}"
     )
@@ -136,14 +140,37 @@ def select_due(
         return list(map(Due._make, fetch_hot(connection, scheduled, (stream, group))))
     # The CASE keeps this on the index of claims.
     expired = (
-        f"SELECT id, claim_expires_at - {dialect.now} AS wait, 1 = 1 AS suspect FROM {STORED} "
-        f"WHERE claim_expires_at <= {dialect.now} "
+        f"SELECT id, claim_expires_at - {dialect.now} AS wait, 1 = 1 AS suspect, 0 AS turn "
+        f"FROM {STORED} WHERE claim_expires_at <= {dialect.now} "
         f"AND CASE WHEN stream = %s AND {column} = %s THEN 1 END = 1 "
         f"ORDER BY claim_expires_at LIMIT {limit:d}"
     )
     sql = f"SELECT * FROM ({scheduled}) AS scheduled UNION ALL SELECT * FROM ({expired}) AS expired"
     found = map(Due._make, fetch_hot(connection, sql, (stream, group) * 2))
     return sorted(found, key=lambda row: (row.wait, row.id))
+
+
+def select_due_by_turn(alias: str, stream: str, group: str, turns: range, limit: int) -> list[Due]:
+    """The first rows of these turns that are due and not suspects, turn by turn."""
+    dialect = dialect_of(connection := connections[alias])
+    sql = (
+        f"SELECT id, turn FROM {STORED} WHERE stream = %s AND {dialect.columns('group')} = %s "
+        f"AND turn >= {turns.start:d} AND turn < {turns.stop:d} AND due_at IS NOT NULL "
+        # The sum keeps this off the index of due times.
+        f"AND due_at + 0 <= {dialect.now} AND NOT {_SUSPECT} ORDER BY turn, due_at LIMIT {limit:d}"
+    )
+    return [Due(id_, 0, False, turn) for id_, turn in fetch_hot(connection, sql, (stream, group))]
+
+
+def groups_with_waiting_rows(alias: str) -> Iterator[tuple[str, str]]:
+    """It skips through an index, so its cost does not grow with the rows or the idle groups."""
+    rows = StoredEvent.objects.using(alias).filter(state=StoredEvent.State.WAITING)
+    names = rows.order_by("stream", "group").values_list("stream", "group")
+    found = names.first()
+    while found:
+        yield found
+        in_stream = names.filter(stream=found[0], group__gt=found[1])
+        found = in_stream.first() or names.filter(stream__gt=found[0]).first()
 
 
 def _from_queue(connection: Connection, queue: object, limit: int) -> str:
@@ -182,10 +209,23 @@ def select_queue(alias: str, queue: int, limit: int) -> list[Queued]:
     return rows
 
 
+def select_fronts(alias: str, queues: Sequence[int]) -> dict[int, Queued]:
+    """The first row of each queue."""
+    if not (ids := _of_first_rows(alias, queues, "id").values()):
+        return {}
+    dialect = dialect_of(connection := connections[alias])
+    sql = dialect.look_up(f"SELECT {_queued_columns(dialect)} FROM {STORED} WHERE", "id", ids)
+    return {row[0]: Queued._make(row) for row in fetch_hot(connection, sql)}
+
+
 def select_occupied(alias: str, queues: Sequence[int]) -> dict[int, int]:
     """For each queue with rows, the ID of its first if that needs to be made due, or else 0."""
+    return _of_first_rows(alias, queues, f"CASE WHEN {PHASE_SQL} = 'queued' THEN id ELSE 0 END")
+
+
+def _of_first_rows(alias: str, queues: Sequence[int], value: str) -> dict[int, int]:
     connection, found = connections[alias], dict[int, int]()
-    first = f"CASE WHEN line <> listed.n THEN NULL WHEN {PHASE_SQL} = 'queued' THEN id ELSE 0 END"
+    first = f"CASE WHEN line = listed.n THEN {value} END"
     for start in range(0, len(queues), _QUEUES_PER_STATEMENT):
         listed = dialect_of(connection).table_of(queues[start : start + _QUEUES_PER_STATEMENT])
         front = _from_queue(connection, "listed.n", 1)

@@ -85,6 +85,7 @@ class HeldLease:
                 machine=this_machine(),
                 pid=os.getpid(),
                 serves=self.serves,
+                calls=None,
                 sent_through=None,
                 expires_at=DatabaseNow(self.seconds),
             )

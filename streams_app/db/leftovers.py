@@ -26,13 +26,13 @@ class OpenTransactions:
             for block in connection.atomic_blocks[depth:][::-1]:
                 block.__exit__(NotCommitted, None, None)
                 found = True
-            if not depth and _has_left_autocommit(connection):
+            if not depth and has_left_autocommit(connection):
                 close(connection)
                 found = True
         return found
 
 
-def _has_left_autocommit(connection: Any) -> bool:
+def has_left_autocommit(connection: Any) -> bool:
     if connection.connection is None or not connection.settings_dict["AUTOCOMMIT"]:
         return False
     dialect = DIALECTS.get(connection.vendor)
@@ -52,6 +52,6 @@ def put_settings_back(connection: Any) -> None:
 
 def has_other_settings(connection: Any) -> bool:
     with suppress(*DATABASE_ERRORS):
-        if connection.connection is not None:
+        if connection.connection is not None and connection.vendor in DIALECTS:
             return dialect_of(connection).read_settings(connection) != remember_settings(connection)
     return False

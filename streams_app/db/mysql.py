@@ -74,6 +74,11 @@ class MySQL(Dialect):
     def name_and_system(self, connection: Any) -> tuple[str, str]:
         return fetch(connection, "SELECT DATABASE()")[0][0], ""
 
+    def free_connections(self, connection: Any) -> int | None:
+        (limits,) = fetch(connection, "SELECT @@max_connections, @@max_user_connections")
+        ((_, in_use),) = fetch(connection, "SHOW STATUS LIKE 'Threads_connected'")
+        return min(int(limits[0]) - int(in_use), int(limits[1]) or int(limits[0]))
+
     def may_write(self, connection: Any, table: str) -> bool:
         # A managed reader, such as Aurora's, has only the second of these set.
         flags = fetch(connection, "SELECT @@global.read_only, @@global.innodb_read_only")[0]

@@ -171,6 +171,21 @@ class PostgreSQL(Dialect):
         question = "SELECT system_identifier FROM pg_control_system()"
         return name, str(fetch(connection, question)[0][0]) if may_ask else ""
 
+    def free_connections(self, connection: Any) -> int | None:
+        if once_per_session(connection, _read_session).server_check:  # A pooler has its own limit.
+            return None
+        question = """
+            SELECT LEAST(
+                current_setting('max_connections')::int - count(*)
+                    - current_setting('superuser_reserved_connections')::int,
+                (SELECT NULLIF(rolconnlimit, -1) FROM pg_roles WHERE rolname = session_user)
+                    - count(*) FILTER (WHERE usename = session_user),
+                (SELECT NULLIF(datconnlimit, -1) FROM pg_database WHERE datname = current_catalog)
+                    - count(*) FILTER (WHERE datname = current_catalog)
+            ) FROM pg_stat_activity WHERE datname IS NOT NULL
+        """
+        return int(fetch(connection, question)[0][0])
+
     def writers(self, connection: Any, table: str) -> set[str]:
         question = (
             "SELECT virtualtransaction FROM pg_locks "

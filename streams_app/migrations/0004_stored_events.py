@@ -29,6 +29,14 @@ NEW_COLUMNS: list[tuple[str, Any]] = [
     ("applied_through", models.BigIntegerField(null=True)),
     ("requeued", models.CharField(choices=REQUEUED, max_length=8, null=True)),
     ("may_be_late", models.BooleanField(null=True)),
+    ("destination", models.CharField(max_length=255, null=True)),
+    ("turn", models.BigIntegerField(null=True)),
+]
+NEW_STATE_COLUMNS: list[tuple[str, Any]] = [
+    ("handler_identity", models.BigIntegerField(null=True)),
+    ("destination", models.CharField(max_length=255, null=True)),
+    ("breaker_holds", models.BooleanField(null=True)),
+    ("rate_holds", models.BooleanField(null=True)),
 ]
 
 
@@ -98,6 +106,8 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField("grouprecord", "queued_by", models.CharField(max_length=6, null=True)),
         migrations.AddField("lane", "starts_after", models.BigIntegerField(null=True)),
+        migrations.AddField("lease", "calls", models.JSONField(null=True)),
+        *(migrations.AddField("handlerstate", name, field) for name, field in NEW_STATE_COLUMNS),
         *(migrations.AddField("failedevent", name, field) for name, field in NEW_COLUMNS),
         migrations.SeparateDatabaseAndState(
             state_operations=[

@@ -4,6 +4,14 @@ from typing import Any
 
 from django.db import migrations, models
 
+INDEXES = [
+    ("streams_stored_queue", ["active_queue", "place", "id"], "active_queue"),
+    ("streams_stored_parked", ["parked_for", "id"], "parked_for"),
+    ("streams_stored_claim", ["claim_expires_at"], "claim_expires_at"),
+    ("streams_stored_turn", ["stream", "group", "turn", "due_at"], "due_at"),
+]
+SPARSE_BY = {name: column for name, _, column in INDEXES}
+
 
 def _beside_writes(connection: Any) -> dict[str, bool]:
     is_possible = connection.vendor == "postgresql" and not connection.in_atomic_block
@@ -19,7 +27,7 @@ def _drop_if_present(schema_editor: Any, model: Any, index: Any) -> None:
 
 
 class AddSparseIndex(migrations.AddIndex):
-    """Of the rows that have a value in its first column, where the database can."""
+    """Of the rows that have a value in its `SPARSE_BY` column, where the database can."""
 
     def database_forwards(
         self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any
@@ -28,7 +36,7 @@ class AddSparseIndex(migrations.AddIndex):
         index, connection = self.index.clone(), schema_editor.connection
         if self.allow_migrate_model(connection.alias, model):
             if connection.features.supports_partial_indexes:
-                index.condition = models.Q(**{f"{index.fields[0]}__isnull": False})
+                index.condition = models.Q(**{f"{SPARSE_BY[index.name]}__isnull": False})
             _drop_if_present(schema_editor, model, index)  # Left by an interrupted run.
             schema_editor.add_index(model, index, **_beside_writes(connection))
 
@@ -51,11 +59,7 @@ class Migration(migrations.Migration):
     operations = [
         *(
             AddSparseIndex("storedevent", models.Index(fields=fields, name=name))
-            for name, fields in [
-                ("streams_stored_queue", ["active_queue", "place", "id"]),
-                ("streams_stored_parked", ["parked_for", "id"]),
-                ("streams_stored_claim", ["claim_expires_at"]),
-            ]
+            for name, fields, _ in INDEXES
         ),
         RemoveIndex("storedevent", "streams_failed_line"),
     ]

@@ -68,14 +68,20 @@ class GroupRecord(models.Model):
 
 
 class HandlerState(models.Model):
-    """What all workers share about one handler: its breaker, and its latest start under a rate."""
+    """What workers share about a handler and a destination: a breaker, and the latest start."""
 
     id = models.BigAutoField(primary_key=True)
     identity = models.BigIntegerField(unique=True)
     stream = models.CharField(max_length=120)
     group = models.CharField(max_length=100)
     handler = models.CharField(max_length=255)
+    handler_identity = models.BigIntegerField(null=True)
+    # As it may be shown. NULL for events that have none.
+    destination = models.CharField(max_length=255, null=True)  # noqa: DJ001
     started_at = InstantField(default=0)
+    # Whether events may be parked for these.
+    breaker_holds = models.BooleanField(null=True)
+    rate_holds = models.BooleanField(null=True)
 
     # The hashes of the keys that have failed since the last success.
     failed_keys = models.JSONField(default=list)
@@ -109,6 +115,8 @@ class Lease(models.Model):
     # A worker's groups, each as [stream, group, subscriptions]; or the streams that a relay cannot
     # send, each as [stream, error, since].
     serves = models.JSONField(default=list)
+    # A worker's calls in flight, each as [stream, group, count].
+    calls = models.JSONField(null=True)
     # The relay's: no outbox row up to this ID is unsent, or can still commit.
     sent_through = models.BigIntegerField(null=True)
 

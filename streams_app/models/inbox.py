@@ -139,6 +139,10 @@ class StoredEvent(models.Model):
     version = models.IntegerField(default=0)
     # Below, NULL is allowed wherever a migration added a column, so that no table was rewritten.
     tenant = tenant_field()
+    # As it may be shown, if its handler names destinations.
+    destination = models.CharField(max_length=255, null=True)  # noqa: DJ001
+    # Its tenant and destination as one number. See `consumer/turns.py`.
+    turn = models.BigIntegerField(null=True)
 
     # The rows of one group and key form a key queue, and run in the order of `place` and ID.
     queue = models.BigIntegerField(db_column="home_line")
@@ -196,6 +200,7 @@ class StoredEvent(models.Model):
             models.Index(fields=["active_queue", "place", "id"], name="streams_stored_queue"),
             models.Index(fields=["parked_for", "id"], name="streams_stored_parked"),
             models.Index(fields=["claim_expires_at"], name="streams_stored_claim"),
+            models.Index(fields=["stream", "group", "turn", "due_at"], name="streams_stored_turn"),
             models.Index(fields=["key_hash"], name="streams_failed_key"),
             models.Index(fields=["business_hash"], name="streams_failed_business"),
         )
@@ -212,6 +217,11 @@ class StoredEvent(models.Model):
         if self.parked_for is not None:
             return Phase.PARKED
         return Phase.QUEUED if self.due_at is None else Phase.SCHEDULED
+
+    @property
+    def was_decided_on(self) -> bool:
+        """By an operator, so that it is not simply deleted once it is applied."""
+        return bool(self.first_dead_at or self.may_be_late or self.apply_anyway)
 
     @property
     def runs_alone(self) -> bool:

@@ -9,9 +9,10 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from streams_app.db.aliases import home_alias
+from streams_app.db.loans import borrow
+from streams_app.db.pool import ConnectionPool
 from streams_app.errors import Refused
 from streams_app.runtime import forking
-from streams_app.runtime.connections import ConnectionPool
 
 if TYPE_CHECKING:
     from streams_app.observability.metrics import Metrics
@@ -58,7 +59,7 @@ class Endpoint(ThreadingHTTPServer):
             return 404, _TEXT, b"Try /healthz or /metrics.\n"
         if self.metrics is None:
             return 404, _TEXT, b"Install the prometheus extra of django-streams-app.\n"
-        with closing(ConnectionPool()) as pool, pool.borrow(home_alias()):
+        with closing(ConnectionPool()) as pool, borrow(pool, home_alias()):
             return 200, *self.metrics.render()
 
     @contextmanager

@@ -31,6 +31,11 @@ from streams_app.operations.figures import AuditStatus
 _GROUP_GAUGES = {
     "backlog": ("backlog", "Entries that the group has not read"),
     "pending": ("pending", "Entries in the group's PEL"),
+    "running": ("running", "Calls in flight"),
+    "destinations_waiting": (
+        "destinations_waiting",
+        "Tenants or destinations with events that wait in the database",
+    ),
     "retrying": ("retrying", "Events that wait in the database"),
     "dead_letters": ("dead", "Dead letters"),
     "held_keys": ("held_keys", "Keys whose later events wait for a dead letter"),
@@ -110,8 +115,8 @@ class StatusCollector(Collector):
         yield _gauge("oldest_age_seconds", "Age of the oldest waiting event", labels, ages)
         workers = [(g.stream, g.name, len(g.workers)) for g in groups if g.declared]
         yield _gauge("workers", "Live workers", labels, workers)
-        counts = [(g.stream, g.name, len(g.breakers)) for g in groups if g.declared]
-        yield _gauge("breakers_open", "Handlers whose breaker is open", labels, counts)
+        counts = [(g.stream, g.name, g.breakers_open) for g in groups if g.declared]
+        yield _gauge("breakers_open", "Open breakers, of handlers and destinations", labels, counts)
         for name, (read, text) in _AUDIT_GAUGES.items():
             yield _gauge(
                 name,
@@ -119,18 +124,14 @@ class StatusCollector(Collector):
                 labels,
                 [(g.stream, g.name, read(g.audit)) for g in groups if g.declared],
             )
-        probes = [
-            (
-                g.stream,
-                g.name,
-                breaker.handler,
-                breaker.error.partition(":")[0],
-                breaker.next_probe_in,
-            )
+        # Never by destination, since there may be any number of those.
+        soonest = {
+            (g.stream, g.name, one.handler, one.error.partition(":")[0]): one.next_probe_in
             for g in groups
-            for breaker in g.breakers
-        ]
-        text = "For each open breaker, the time until its next probe"
+            for one in sorted(g.breakers, key=attrgetter("next_probe_in"), reverse=True)
+        }
+        probes = [(*names, seconds) for names, seconds in soonest.items()]
+        text = "For each handler with an open breaker, the time until its next probe"
         yield _gauge("breaker_next_probe_seconds", text, [*labels, "handler", "error"], probes)
 
 

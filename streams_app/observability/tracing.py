@@ -1,7 +1,7 @@
 """OpenTelemetry: the publisher's trace continues in the handler. Active once a provider is set."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from opentelemetry import trace
@@ -10,7 +10,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from streams_app.core.masking import mask
 from streams_app.core.message import Message
-from streams_app.core.middleware import CallNext, HandlerRun, Publication
+from streams_app.core.middleware import AwaitNext, CallNext, HandlerRun, Publication
 from streams_app.core.text import printable, shorten
 from streams_app.errors import Snooze
 
@@ -39,21 +39,29 @@ class Tracing:
             return call_next()
 
     def handle(self, run: HandlerRun, call_next: CallNext) -> None:
-        if _is_off():
-            return call_next()
-        parents = [_parent(message) for message in run.messages if message.context.traceparent]
-        causes = [trace.get_current_span(parent).get_span_context() for parent in parents]
-        with _span(
-            "process",
-            run.events[0].stream,
-            run.messages,
-            kind=trace.SpanKind.CONSUMER,
-            # A batch has many causes, so it continues none.
-            context=parents[0] if parents and len(run.messages) == 1 else None,
-            links=[trace.Link(cause) for cause in causes],
-        ) as span:
-            span.set_attribute("messaging.consumer.group.name", run.group)
-            return call_next()
+        with nullcontext() if _is_off() else _processing(run):
+            call_next()
+
+    async def ahandle(self, run: HandlerRun, call_next: AwaitNext) -> None:
+        with nullcontext() if _is_off() else _processing(run):
+            await call_next()
+
+
+@contextmanager
+def _processing(run: HandlerRun) -> Iterator[None]:
+    parents = [_parent(message) for message in run.messages if message.context.traceparent]
+    causes = [trace.get_current_span(parent).get_span_context() for parent in parents]
+    with _span(
+        "process",
+        run.events[0].stream,
+        run.messages,
+        kind=trace.SpanKind.CONSUMER,
+        # A batch has many causes, so it continues none.
+        context=parents[0] if parents and len(run.messages) == 1 else None,
+        links=[trace.Link(cause) for cause in causes],
+    ) as span:
+        span.set_attribute("messaging.consumer.group.name", run.group)
+        yield
 
 
 @contextmanager

@@ -207,8 +207,11 @@ class Eraser:
             decisions.bar([Delivery(group, e, upgrades=False) for e in entries], forced_by or "")
         for alias in self.aliases:
             rows = self._rows(StoredEvent, alias)
-            for stream, name in rows.values_list("stream", "group").distinct():
-                catalog.handler_states().filter(stream=stream, group=name).update(error=ERASED)
+            for stream, name, to in rows.values_list("stream", "group", "destination").distinct():
+                states = catalog.handler_states().filter(stream=stream, group=name)
+                states.update(error=ERASED)
+                if to:  # It may be an address of theirs.
+                    states.filter(destination=to).update(destination=ERASED)
             for chunk in _by_id(rows):
                 decisions.erase(chunk, forced_by)
             for chunk in _by_id(self._rows(ProcessedEvent, alias)):

@@ -14,6 +14,16 @@ class OpenBreaker:
     error: str
     open_for: float
     next_probe_in: float
+    # Or tenant. Empty for the breaker of the whole handler.
+    destination: str = ""
+
+
+@dataclass
+class Waiting:
+    """A tenant's or destination's events in the database."""
+
+    name: str
+    events: int
 
 
 @dataclass
@@ -51,14 +61,25 @@ class GroupStatus:
     backlog: int | None = None
     backlog_is_estimate: bool = False
     pending: int | None = None
+    # Calls of its handlers, over all live workers.
+    running: int = 0
     retrying: int = 0
+    # The tenants or destinations with the most of those, and how many have any.
+    waiting: list[Waiting] = field(default_factory=list)
+    destinations_waiting: int = 0
     dead: int = 0
     dead_since: datetime | None = None
     # The keys whose later events wait for a dead letter.
     held_keys: int = 0
+    # For each handler, those that have been open longest; and how many each has.
     breakers: list[OpenBreaker] = field(default_factory=list)
+    breaker_counts: dict[str, int] = field(default_factory=dict)
     oldest_age: float | None = None
     blocks_trimming: bool = False
+
+    @property
+    def breakers_open(self) -> int:
+        return sum(self.breaker_counts.values())
 
     @property
     def has_work(self) -> bool:

@@ -4,8 +4,10 @@ from django.db.models import Q
 from django.utils.translation import gettext as _
 
 from streams_app.broker import Broker, StreamKey, presence
+from streams_app.consumer.gates import states
 from streams_app.consumer.outboxes import Outboxes
-from streams_app.consumer.ownership import Ownership
+from streams_app.consumer.stored import decisions
+from streams_app.consumer.stream.ownership import Ownership
 from streams_app.core.declarations import Group, registry
 from streams_app.core.entries import to_position
 from streams_app.core.text import suggest
@@ -50,13 +52,9 @@ def set_paused(stream: str, name: str, actor: str, *, paused: bool) -> None:
 def probe(stream: str, name: str, actor: str) -> None:
     """Make the group's open breakers try an event now."""
     group = declared_group(stream, name)
-    states = (
-        catalog.handler_states()
-        .filter(stream=stream, group=group.stored_name)
-        .exclude(opened_at=None)
-    )
-    if not states.update(next_probe_at=DatabaseNow()):
+    if not states.of_group(group).exclude(opened_at=None).update(next_probe_at=DatabaseNow()):
         raise Refused(_("No breaker of %(group)s is open.") % {"group": group})
+    decisions.hurry_for_probe(group.options.using, *group.stored_as)
     Action(actor, "probe", f"group {group}")
 
 
@@ -73,8 +71,8 @@ def adopt(broker: Broker, group: Group, actor: str) -> None:
 def retire(broker: Broker, stream: str, name: str, actor: str, *, force: bool) -> None:
     """Forget a group, so that the stream and the outbox no longer keep anything for it."""
     keys, name = stream_keys(broker, stream), registration.stored_name(stream, name)
-    states = [key.inspect() for key in keys]
-    known = catalog.known_groups(stream).union(*(state.groups for state in states))
+    found = [key.inspect() for key in keys]
+    known = catalog.known_groups(stream).union(*(state.groups for state in found))
     if name not in known:
         raise Refused(f"Stream {stream!r} has no group {name!r}.{suggest(name, known)}")
     if workers := catalog.live_workers().get((stream, name)):
@@ -84,7 +82,7 @@ def retire(broker: Broker, stream: str, name: str, actor: str, *, force: bool) -
         and (
             name not in state.groups or state.groups[name].acknowledged < to_position(state.last_id)
         )
-        for state in states
+        for state in found
     )
     if behind and not force:
         raise Refused("The group has events that it never handled. Pass --force to give them up.")

@@ -10,7 +10,6 @@ from django.utils.translation import ngettext
 from streams_app.conf import DAY, get_settings
 from streams_app.operations.figures import (
     GroupStatus,
-    OpenBreaker,
     OutboxStatus,
     Status,
     StreamStatus,
@@ -160,9 +159,18 @@ def _held_keys(count: int) -> str:
     return " " + text % {"count": f"{count:,}"} if count else ""
 
 
-def _of_breaker(group: GroupStatus, breaker: OpenBreaker) -> Problem:
+def some_of(names: list[str], count: int) -> str:
+    more = _(" and %(count)s more") % {"count": f"{count - len(names):,}"}
+    return ", ".join(names) + (more if count > len(names) else "")
+
+
+def _of_breakers(group: GroupStatus, handler: str) -> Problem:
+    own = [breaker for breaker in group.breakers if breaker.handler == handler]
+    breaker, names = own[0], [one.destination or _("all destinations") for one in own]
+    if any(one.destination for one in own):
+        handler += f" ({some_of(names, group.breaker_counts[handler])})"
     text = _("The breaker of %(handler)s has been open for %(age)s, after: %(error)s") % {
-        "handler": breaker.handler,
+        "handler": handler,
         "age": duration(breaker.open_for),
         "error": breaker.error,
     }
@@ -170,7 +178,8 @@ def _of_breaker(group: GroupStatus, breaker: OpenBreaker) -> Problem:
         "Its events wait, and run once a probe succeeds. The next probe is in %(wait)s; "
         "to probe now: manage.py stream_group probe %(names)s"
     )
-    remedy %= {"wait": duration(breaker.next_probe_in), "names": f"{group.stream} {group.name}"}
+    wait = duration(min(one.next_probe_in for one in own))
+    remedy %= {"wait": wait, "names": f"{group.stream} {group.name}"}
     return Problem(
         "breaker",
         f"{group.stream}/{group.name}",
@@ -214,8 +223,8 @@ def _of_group(group: GroupStatus, limits: Thresholds) -> Iterator[Problem]:
         yield Problem(
             "dead", subject, text % {"count": f"{group.dead:,}"}, remedy, group.dead_since or since
         )
-    for breaker in group.breakers:
-        yield _of_breaker(group, breaker)
+    for handler in group.breaker_counts:
+        yield _of_breakers(group, handler)
     if group.refusal:
         yield Problem("refused", subject, _("Workers refuse this group."), group.refusal, since)
     elif group.declared:
@@ -251,7 +260,7 @@ def _of_own_group(
         yield Problem("age", subject, text, remedy, since)
     if _over(group.backlog, limits.backlog):
         text = _("The backlog is %(count)s events.") % {"count": f"{group.backlog:,}"}
-        remedy = first or _("Add workers or threads, or handle in batches.")
+        remedy = first or _("Add workers, raise the concurrency, or handle in batches.")
         yield Problem("backlog", subject, text, remedy, since)
     if _over(group.pending, limits.pending):
         text = _("%(count)s entries are pending.") % {"count": f"{group.pending:,}"}

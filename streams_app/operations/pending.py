@@ -100,7 +100,7 @@ class Search:
                         yield where, held
 
     def _is_holder(self, consumer: str) -> bool:
-        return _is_typed_as(self.consumer, consumer, consumer.partition("#")[0])
+        return _is_typed_as(self.consumer, consumer)
 
     def _is_about(self, entry: Pending) -> bool:
         if not self.q:

@@ -9,11 +9,11 @@ from django.utils.translation import gettext as _
 
 from streams_app.broker import Broker
 from streams_app.broker.groups import RELEASED
-from streams_app.consumer.checkpoints import Checkpoints
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outboxes import Outboxes
 from streams_app.consumer.stored import decisions
 from streams_app.consumer.stored.transitions import rows_on
+from streams_app.consumer.stream.checkpoints import Checkpoints
 from streams_app.core import codec
 from streams_app.core.declarations import Group, registry
 from streams_app.core.entries import id_order
@@ -142,11 +142,7 @@ def _move(
     if reason := dead_letters.no_handler(where.stream, where.group, event_type):
         return f"{reason} {_('Release the entry, and a worker skips it.')}"
     workers = catalog.live_workers().get(group.stored_as, ())
-    if (
-        delivery.handler
-        and delivery.handler.on_dead
-        and entry.info.consumer.partition("#")[0] in workers
-    ):
+    if delivery.handler and delivery.handler.on_dead and entry.info.consumer in workers:
         return _("Their handlers may be running and succeed, which on_dead could not know.")
     moved = make_dead_letter(delivery, actor)
     row = rows_on(group.options.using).filter(identity=delivery.identity)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from streams_app.broker import Broker, GroupState, KeyState, StreamKey
 from streams_app.conf import get_settings
-from streams_app.consumer.ownership import require_own
+from streams_app.consumer.stream.ownership import require_own
 from streams_app.core import clock, codec
 from streams_app.core.declarations import registry
 from streams_app.core.entries import id_instant, id_order, position_at, to_position

@@ -1,5 +1,6 @@
 """The state of every stream and group, from the databases and, if it answers, from Redis."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import fields
 
@@ -15,7 +16,7 @@ from streams_app.core.notes import Owner
 from streams_app.db import catalog, counters, paging, registration, schedules
 from streams_app.db.aliases import home_alias, outbox_aliases
 from streams_app.db.clock import DatabaseNow, database_now
-from streams_app.db.leases import RELAY
+from streams_app.db.leases import RELAY, live_leases
 from streams_app.errors import BrokerError, BrokerUnavailable
 from streams_app.models import AuditRecord, Lease, PartitionCursor, ScheduledEvent, StoredEvent
 from streams_app.operations.figures import (
@@ -24,11 +25,15 @@ from streams_app.operations.figures import (
     OutboxStatus,
     ScheduleStatus,
     Status,
+    Waiting,
     age,
 )
 from streams_app.operations.positions import Positions
 from streams_app.outbox import backlog
 from streams_app.outbox.cursor import lost_rows, unsent_rows
+
+MOST_NAMED = 10
+"""Tenants or destinations, for each group or handler."""
 
 
 def all_streams() -> dict[str, list[int]]:
@@ -49,7 +54,7 @@ def collect(broker: Broker) -> Status:
     aliases = outbox_aliases()
     for alias in aliases:
         _add_outbox(status, alias)
-        _add_failed_events(status, alias)
+        _add_stored_events(status, alias)
     for name, schedule in schedule_statuses():
         status.stream(name).schedules.append(schedule)
     for (name, event_type), count in sorted(counters.unhandled().items()):
@@ -109,6 +114,9 @@ def _add_groups(status: Status) -> None:
         )
     for (stream, name), workers in catalog.live_workers().items():
         status.stream(stream).group(name).workers = sorted(workers)
+    for calls in live_leases(home_alias()).values_list("calls", flat=True):
+        for stream, name, count in calls or ():
+            status.stream(stream).group(name).running += count
 
 
 def _add_audits(status: Status) -> None:
@@ -132,14 +140,21 @@ def _add_breakers(status: Status) -> None:
     """Only those of today's handlers, since no worker would close any other."""
     groups = [group for group in registry.groups() if group.options.breaker]
     current = {group.handler_identity(h) for group in groups for h in group.handlers}
-    states = catalog.handler_states().exclude(opened_at=None).order_by("handler")
+    states = catalog.handler_states().exclude(opened_at=None).order_by("handler", "opened_at")
     now = clock.to_datetime(database_now(home_alias()))
-    for state in states:
-        if state.identity in current:
+    for state in states.defer("failed_keys").iterator():
+        if (state.handler_identity or state.identity) not in current:
+            continue
+        group = status.stream(state.stream).group(state.group)
+        count = group.breaker_counts[state.handler] = group.breaker_counts.get(state.handler, 0) + 1
+        if count <= MOST_NAMED:
             times = (now - state.opened_at, state.next_probe_at - now)
-            seconds = [max(time.total_seconds(), 0) for time in times]
-            group = status.stream(state.stream).group(state.group)
-            group.breakers.append(OpenBreaker(state.handler, mask(state.error), *seconds))
+            open_for, next_in = (max(time.total_seconds(), 0) for time in times)
+            group.breakers.append(
+                OpenBreaker(
+                    state.handler, mask(state.error), open_for, next_in, state.destination or ""
+                )
+            )
 
 
 def _add_relay(status: Status, alias: str) -> OutboxStatus:
@@ -180,12 +195,21 @@ def _add_outbox(status: Status, alias: str) -> None:
             stream.changing_to = declared.partitions
 
 
-def _add_failed_events(status: Status, alias: str) -> None:
+def _add_stored_events(status: Status, alias: str) -> None:
+    waiting: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for rows in paging.windows(StoredEvent.objects.using(alias), "id"):
-        _add_some_failed_events(status, rows)
+        _add_some_stored_events(status, rows)
+        named = rows.filter(state=StoredEvent.State.WAITING, turn__gt=0, claim_expires_at=None)
+        counts = named.values_list("stream", "group", "destination", "tenant").annotate(Count("id"))
+        for stream, name, destination, tenant, count in counts:
+            waiting[stream, name][destination or tenant or ""] += count
+    for (stream, name), each in waiting.items():
+        group = status.stream(stream).group(name)
+        group.waiting = [Waiting(*pair) for pair in each.most_common(MOST_NAMED)]
+        group.destinations_waiting = len(each)
 
 
-def _add_some_failed_events(status: Status, rows: QuerySet[StoredEvent]) -> None:
+def _add_some_stored_events(status: Status, rows: QuerySet[StoredEvent]) -> None:
     state = StoredEvent.State
     dead = rows.filter(state=state.DEAD).values_list("stream", "group")
     totals = dead.annotate(Count("id"), Count("active_queue", distinct=True), Min("updated_at"))

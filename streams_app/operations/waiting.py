@@ -10,7 +10,6 @@ from streams_app.consumer.completer import Completer
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.failure import Failure
 from streams_app.consumer.outcome import Kind, dead
-from streams_app.consumer.source import Source
 from streams_app.consumer.stored import decisions, queues
 from streams_app.consumer.stored.transitions import WAITING, rows_on, with_ids
 from streams_app.consumer.user_code import Caller
@@ -65,7 +64,7 @@ def make_dead_letter(delivery: Delivery, actor: str) -> bool:
         kept["history"] = row.history
     dedup.prepare([delivery])
     completer = Completer(Caller(delivery.group.options.using), actor)
-    return completer.complete(dead(delivery, failure, **kept), Source()).kind is Kind.DEAD
+    return completer.complete([dead(delivery, failure, **kept)])[0].kind is Kind.DEAD
 
 
 def cancel_retries(rows: Rows, actor: str) -> Action:

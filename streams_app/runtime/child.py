@@ -93,7 +93,7 @@ class Child:
                 refusal = str(error)
             self._report(refusal=refusal, with_metrics=True)
             # Error trackers and tracers send what they still hold from these.
-            if self.worker.watchdog.abandoned:
+            if self.worker.watchdog.has_abandoned:
                 try_briefly(atexit._run_exitfuncs)
             else:
                 atexit._run_exitfuncs()

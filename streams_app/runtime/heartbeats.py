@@ -1,4 +1,4 @@
-"""Keep alive what this process holds, and release what waits behind a long handler.
+"""Keep alive what this process holds, however long its handlers and dispatchers take.
 
 Redis and the database each have a thread, so that an outage of one does not starve the other.
 """
@@ -17,12 +17,13 @@ from streams_app.db.aliases import home_alias
 from streams_app.db.connections import close_connections
 from streams_app.db.errors import DATABASE_ERRORS
 from streams_app.db.leases import HeldLease
+from streams_app.db.loans import borrow
+from streams_app.db.pool import ConnectionPool
 from streams_app.errors import BrokerError, BrokerFull
-from streams_app.runtime.connections import ConnectionPool
 from streams_app.runtime.instructions import Instructions
 
-RELEASE_EVERY = 0.5
-REFRESH_EVERY = 2.0
+TICK = 0.5
+LOOK_EVERY, REFRESH_EVERY = 0.9, 2.0
 SAVE_COUNTERS_EVERY = 5.0
 
 
@@ -38,7 +39,7 @@ class _Every:
 
 
 def _pause(stop: threading.Event) -> None:
-    stop.wait(min(RELEASE_EVERY, get_settings().heartbeat_every))
+    stop.wait(min(TICK, get_settings().heartbeat_every))
 
 
 class RedisHeartbeat:
@@ -57,11 +58,9 @@ class RedisHeartbeat:
     def step(self) -> bool:
         _pause(self.stop)
         beat, failure = self._beat.take_turn(), None
-        for in_flight, reader in self._readers.items():
+        for in_flight, reader in self._readers.items() if beat else ():
             try:
-                in_flight.release_unstarted(reader)
-                if beat:
-                    in_flight.keep_alive(reader)
+                in_flight.keep_alive(reader)
             except BrokerError as error:
                 failure = error
         while self.answered:
@@ -92,14 +91,14 @@ class DatabaseHeartbeat:
         every = get_settings().heartbeat_every
         self._beat, self._refresh = _Every(every * 0.75), _Every(min(REFRESH_EVERY, every))
         self._ask_servers = _Every(presence.LIFETIME / 4)
-        self._save = _Every(SAVE_COUNTERS_EVERY)
+        self._save, self._look = _Every(SAVE_COUNTERS_EVERY), _Every(min(LOOK_EVERY, every))
+        self._calls: list[list[object]] = []
 
     def step(self) -> bool:
-        with self.pool.borrow(home_alias()):
+        with borrow(self.pool, home_alias()):
             if self.lease is not None:
                 self._keep_alive(self.lease)
-                if self._refresh.take_turn():
-                    self.instructions.refresh()
+                self._instruct(self.lease)
             if self._save.take_turn():
                 counters.save()
         _pause(self.stop)
@@ -108,16 +107,35 @@ class DatabaseHeartbeat:
     def interrupted(self, error: BaseException) -> None:
         self._beat = _Every(self._beat.seconds)
 
+    def _instruct(self, lease: HeldLease) -> None:
+        if refreshes := self._refresh.take_turn():
+            self.instructions.refresh()
+        if looks := self._look.take_turn():
+            for alias in {consumer.alias for consumer in self.consumers}:
+                try:
+                    self.instructions.look_for_stored(alias)
+                except DATABASE_ERRORS:  # Its groups' own threads report the outage.
+                    close_connections()
+            self._tell_of_calls(lease)
+        for consumer in self.consumers if refreshes or looks else ():
+            consumer.hear_of_orders()
+
+    def _tell_of_calls(self, lease: HeldLease) -> None:
+        """On the lease, where the overview and `stream_status` find them."""
+        counts = ((c.group, len(c.runners.scheduler.running)) for c in self.consumers)
+        calls: list[list[object]] = [[*group.stored_as, count] for group, count in counts if count]
+        if calls != self._calls:
+            lease.save(calls=calls)
+            self._calls = calls
+
     def _keep_alive(self, lease: HeldLease) -> None:
         if (beat := self._beat.take_turn()) and not lease.renew() and not lease.acquire():
             self.name_lost = True
         unasked = {c.alias for c in self.consumers} if self._ask_servers.take_turn() else set()
         for consumer in self.consumers:
             try:
-                consumer.claims.release_unstarted()
                 if beat:
                     consumer.claims.renew()
-                consumer.intake.in_flight.commit_if_held_up()
                 if consumer.alias in unasked and (owner := consumer.checkpoints.owner()):
                     unasked.remove(consumer.alias)
                     if identity.server_of(consumer.alias) == owner.server:
@@ -126,7 +144,7 @@ class DatabaseHeartbeat:
                 close_connections()
 
     def finish(self) -> None:
-        with self.pool.borrow(home_alias()):
+        with borrow(self.pool, home_alias()):
             counters.save()
             if self.lease is not None:
                 self.lease.release()

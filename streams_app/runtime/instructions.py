@@ -1,29 +1,50 @@
-from streams_app.core.declarations import Group, Handler
+"""What the tables ask of this process's consumers, read once for all of them."""
+
+from typing import NamedTuple
+
+from django.db.models import Q
+
+from streams_app.core.declarations import Group
 from streams_app.core.hashing import partition_numbers
-from streams_app.db import catalog
+from streams_app.db import catalog, inbox
+
+Names = set[tuple[str, str]]
+
+
+class Orders(NamedTuple):
+    partitions: list[int]
+    is_paused: bool
+    has_stored: bool
+    """Some of its events wait in the database."""
+    has_trouble: bool
+    """Some handler has failed since its last success, or has parked events."""
 
 
 class Instructions:
-    """What the catalog asks of this process's consumers, read once for all of them."""
-
     def __init__(self) -> None:
         self._partitions: dict[str, list[int]] = {}
-        self._paused: set[tuple[str, str]] = set()
-        self._failing: set[int] = set()
+        self._paused, self._troubled = Names(), Names()
+        self._with_stored: dict[str, Names] = {}
 
     def refresh(self) -> None:
         self._partitions = catalog.partitions_by_stream()
         paused = catalog.group_records().filter(paused=True)
         self._paused = set(paused.values_list("stream", "name"))
-        states = catalog.handler_states().values_list("identity", "failed_keys")
-        self._failing = {identity for identity, failed_keys in states if failed_keys}
+        is_troubled = ~Q(failed_keys=[]) | Q(breaker_holds=True) | Q(rate_holds=True)
+        troubled = catalog.handler_states().filter(is_troubled)
+        self._troubled = set(troubled.values_list("stream", "group").distinct())
+
+    def look_for_stored(self, alias: str) -> None:
+        """Until this has worked for an alias, each of its groups looks for itself."""
+        self._with_stored.pop(alias, None)
+        self._with_stored[alias] = set(inbox.groups_with_waiting_rows(alias))
 
     def partitions(self, group: Group) -> list[int]:
         return self._partitions.get(group.stream.name) or partition_numbers(group.stream.partitions)
 
-    def is_paused(self, group: Group) -> bool:
-        return group.stored_as in self._paused
-
-    def has_failures(self, group: Group, handler: Handler) -> bool:
-        """Whether any worker has seen it fail since its last success."""
-        return bool(self._failing) and group.handler_identity(handler) in self._failing
+    def orders_for(self, group: Group) -> Orders:
+        name = group.stored_as
+        has_stored = name in self._with_stored.get(group.options.using, [name])
+        return Orders(
+            self.partitions(group), name in self._paused, has_stored, name in self._troubled
+        )

@@ -44,7 +44,3 @@ def take_exactly(
 
 def worker_name(lease: HeldLease) -> str:
     return lease.name.removeprefix(WORKER_PREFIX)
-
-
-def consumer_name(worker: str, thread: int) -> str:
-    return worker if thread == 1 else f"{worker}#{thread}"

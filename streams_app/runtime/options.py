@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from streams_app.core.declarations import Group
+from streams_app.core.declarations import Group, Handler
 
 DEFAULT_CONNECTIONS = 10
 RESERVED_CONNECTIONS = 2
@@ -13,19 +13,23 @@ class WorkerOptions:
     groups: Sequence[Group] = ()
     name: str | None = None
     threads: int = 1
+    processes: int = 1
     connections: int | None = None
     relay: bool = True
     burst: bool = False
     first: bool = True
     """The first worker of a command checks the set-up, and insists on its `name`."""
     isolated: bool = False
-    """Run the suspects that are due, one at a time, and then end."""
+    """Run the suspects that are due, and then end."""
 
     @property
     def handler_connections(self) -> int:
         total = self.connections or max(DEFAULT_CONNECTIONS, self.threads + 4)
         return total - RESERVED_CONNECTIONS
 
+    def concurrency_of(self, group: Group) -> int:
+        return group.options.concurrency or self.threads
+
     @property
-    def consumers(self) -> int:
-        return len(self.groups) * self.threads
+    def handlers(self) -> list[Handler]:
+        return [handler for group in self.groups for handler in group.handlers]

@@ -41,7 +41,7 @@ def _release_entries(broker: Broker, group: Group, partition: int, names: set[st
 
     try:
         for consumer in reader("").consumers(partition):
-            if consumer.partition("#")[0] in names:
+            if consumer in names:
                 reader(consumer).release_all(partition, started=True)
     except BrokerUnavailable:
         raise

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from streams_app.broker import Broker, StreamKey, presence, server
-from streams_app.consumer.ownership import require_own
+from streams_app.consumer.stream.ownership import require_own
 from streams_app.core.declarations import Group, registry
 from streams_app.core.hashing import partition_numbers
 from streams_app.core.text import suggest

@@ -78,14 +78,13 @@ class Supervisor:
         self,
         worker: WorkerOptions,
         child: ChildOptions,
-        processes: int,
         monitor: Monitor | None,
         stop: StopRequest,
     ) -> None:
         self._stop_request = stop
         self.worker = worker
         self.child = child
-        self.processes = processes
+        self.processes = worker.processes
         self.monitor = monitor
         self.code_changed = False
         self._children: list[_Process] = []
@@ -135,7 +134,7 @@ class Supervisor:
 
     def _start(self, worker: WorkerOptions) -> None:
         ours, theirs = Pipe()
-        deadlines: Any = memoryview(mmap(-1, 8 * worker.consumers)).cast("d")
+        deadlines: Any = memoryview(mmap(-1, 8 * len(worker.handlers))).cast("d")
 
         def main() -> int:
             ours.close()

@@ -11,7 +11,7 @@ from streams_app.core.outages import Outage, current_traceback, describe
 from streams_app.db.connections import close_connections
 from streams_app.db.errors import DATABASE_ERRORS, refuse_if_setup_error
 from streams_app.db.sqlite import is_busy
-from streams_app.errors import Abandoned, BrokerError, Refused
+from streams_app.errors import Abandoned, BrokerError, Refused, SessionAltered
 
 logger = logging.getLogger("streams_app")
 
@@ -63,6 +63,9 @@ class Task(threading.Thread):
         began = self.stepped_at = time.monotonic()
         try:
             worked = self.step()
+        except SessionAltered as error:  # That connection is closed now.
+            self.interrupted(error)
+            worked = True
         except OUTAGES as error:
             self.interrupted(error)
             refuse_if_setup_error(error)

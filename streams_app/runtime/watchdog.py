@@ -1,6 +1,7 @@
 """Take its events away from a handler that has run past its timeout.
 
-A thread cannot always be stopped, so its process has to end. The other handlers finish first.
+An async handler with no thread is cancelled. A thread cannot always be stopped, so its process has
+to end. The other handlers finish first.
 """
 
 import asyncio
@@ -9,27 +10,22 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
 from types import FrameType
 
-from streams_app.broker import Broker, GroupReader
 from streams_app.consumer import event_loop
-from streams_app.consumer.completer import Completer
+from streams_app.consumer.call import Call
 from streams_app.consumer.consumer import Consumer
 from streams_app.consumer.failure import Failure
-from streams_app.consumer.outcome import retrying
-from streams_app.consumer.user_code import Call, Caller
+from streams_app.consumer.outcome import Outcome, retrying
 from streams_app.core.deadline import interrupt
-from streams_app.db.errors import DATABASE_ERRORS
-from streams_app.errors import BrokerError, GroupChanged, HandlerTimeout
-from streams_app.runtime.connections import ConnectionPool
 
 logger = logging.getLogger("streams_app")
 
 LONGEST_TRY = 3.0
-LONGEST_WAIT_FOR_LOOP = 1.0
-_TIME_TO_UNWIND = 0.2
+TIME_TO_CANCEL = 1.0
+BLOCKED_AFTER = 1.0
+_PUNCTUAL_WITHIN, _TIME_TO_UNWIND = 0.3, 0.2
 
 
 def _in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:
@@ -43,115 +39,127 @@ def try_briefly(function: Callable[..., object], *arguments: object) -> None:
     _in_background(function, *arguments).join(LONGEST_TRY)
 
 
+class LoopWatch:
+    """Tells a blocked event loop from a busy one, and from a process that gets no CPU."""
+
+    def __init__(self) -> None:
+        self.task: object = None
+        self.stuck_for = 0.0
+        self._seen_at = 0.0
+        self._has_turned = True
+
+    def look(self) -> None:
+        if (loop := event_loop.shared.loop) is None:
+            return
+        now, task = time.monotonic(), asyncio.current_task(loop)
+        if self._has_turned or task is not self.task:
+            self.stuck_for = 0.0
+        elif now - self._seen_at < _PUNCTUAL_WITHIN:  # Or this thread was not let run either.
+            self.stuck_for += now - self._seen_at
+        self.task, self._seen_at = task, now
+        if self._has_turned:
+            self._has_turned = False
+            loop.call_soon_threadsafe(setattr, self, "_has_turned", True)
+
+
 class Watchdog:
-    def __init__(self, consumers: Sequence[Consumer], pool: ConnectionPool) -> None:
+    def __init__(self, consumers: Sequence[Consumer], *, is_replaceable: bool) -> None:
         self.consumers = consumers
-        self.pool = pool
-        self.timed_out = False
-        self.abandoned: set[threading.Thread] = set()
+        self.is_replaceable = is_replaceable
+        self.timed_out = self.has_abandoned = False
+        self._loop = LoopWatch()
         self._helpers: list[threading.Thread] = []
 
-    def calls(self) -> Iterator[tuple[Consumer, Call]]:
-        return ((c, call) for c in self.consumers if (call := c.caller.current))
+    def calls(self) -> list[tuple[Consumer, Call]]:
+        busy = (consumer for consumer in self.consumers if consumer.runners.scheduler.running)
+        return [(consumer, call) for consumer in busy for call in consumer.calls.running()]
 
     def is_at_work(self) -> bool:
         return any(helper.is_alive() for helper in self._helpers)
 
-    def enforce_timeouts(self) -> None:
-        for consumer, call in self.calls():
-            if time.monotonic() > call.deadline:
+    def check(self) -> None:
+        calls = self.calls()
+        if on_loop := [pair for pair in calls if pair[1].submitted_at < time.monotonic()]:
+            self._loop.look()
+        for consumer, call in calls:
+            if time.monotonic() > call.deadline and not call.is_kept_waiting:
                 self._time_out(consumer, call)
+        if on_loop and self._loop.stuck_for >= BLOCKED_AFTER and self.is_replaceable:
+            self._free_calls_behind_the_loop(on_loop)
 
-    def free_calls_behind_the_loop(self) -> None:
+    def _free_calls_behind_the_loop(self, calls: list[tuple[Consumer, Call]]) -> None:
         """An async handler that blocks holds the event loop. Another process can run the rest."""
-        for consumer, call in self.calls():
-            waited = time.monotonic() - call.submitted_at
-            stuck = call.task is None and waited > LONGEST_WAIT_FOR_LOOP
-            if stuck and self._abandon(consumer, call, None, started=False):
-                text = "An async handler is blocking the event loop, so this worker is replaced."
-                _in_background(logger.warning, text)
+        unstarted = [pair for pair in calls if not pair[1].has_reached_loop]
+        if any([self._abandon(*pair, None, started=False) for pair in unstarted]):  # noqa: C419
+            text = "An async handler is blocking the event loop, so this worker is replaced."
+            _in_background(logger.warning, text)
 
     def _time_out(self, consumer: Consumer, call: Call) -> None:
-        handler, loop = call.handler, event_loop.shared
-        error = HandlerTimeout(f"{handler.name} ran past its timeout of {handler.timeout:g} s.")
-        failure = Failure.of(error, *call.run, frames=_frames(call))
-        if not self._abandon(consumer, call, failure, started=True):
+        holds_loop = call.task is not None and self._loop.task is call.task
+        if call.submitted_at < call.deadline and self._loop.stuck_for and not holds_loop:
+            return  # Whatever holds the loop is to blame.
+        if call.is_threadless and not call.has_reached_loop:
+            return
+        if call.is_threadless and not call.is_cancelled:
+            call.is_cancelled, call.deadline = True, time.monotonic() + TIME_TO_CANCEL
+            _cancel(call)
+            return
+        failure = Failure.of(call.timeout_error(), *call.run, frames=_frames(call))
+        if not self._abandon(consumer, call, _outcome(call, failure), started=True):
             return
         self.timed_out = True
         text = "%s Its process ends once other handlers finish. It was here:\n%s"
-        _in_background(logger.critical, text, error, failure.traceback)
-        if call.task and loop.thread and asyncio.current_task(loop.loop) is call.task:
-            interrupt(loop.thread)
+        _in_background(logger.critical, text, failure.error, failure.traceback)
+        if holds_loop and (thread := event_loop.shared.thread):
             for neighbour, other in self.calls():
-                if other.awaitable is not None:
-                    self._abandon(neighbour, other, None, started=other.task is not None)
-        elif call.task:
-            call.task.get_loop().call_soon_threadsafe(call.task.cancel)
+                if other.submitted_at < time.monotonic():
+                    self._abandon(neighbour, other, None, started=other.has_reached_loop)
+            interrupt(thread)
 
     def _abandon(
-        self, consumer: Consumer, call: Call, failure: Failure | None, *, started: bool
+        self, consumer: Consumer, call: Call, outcome: Outcome | None, *, started: bool
     ) -> bool:
-        if taken := consumer.caller.abandon(call):
-            consumer.host.stopping.set()
-            self.abandoned.add(call.thread)
-            self._helpers.append(_in_background(self._clear_up, consumer, call, failure, started))
-        return taken
+        if not consumer.calls.abandon(call):
+            return False
+        self.has_abandoned = True
+        consumer.host.stopping.set()
+        _cancel(call)
+        if call.thread or call.loan:
+            self._helpers.append(_in_background(_clear_up, consumer, call, outcome, started))
+        else:
+            consumer.runners.abandon(call, outcome, started=started)
+        return True
 
-    def _clear_up(
-        self, consumer: Consumer, call: Call, failure: Failure | None, started: bool
-    ) -> None:
-        # Its event will run again elsewhere, so it must neither go on nor keep its locks.
-        interrupt(call.thread)
-        call.thread.join(_TIME_TO_UNWIND)
-        try_briefly(self.pool.cut_off, call.thread.ident)
-        # In a batch or in `on_dead` the culprit is unclear. Running alone will show it.
-        if failure and len(call.run) == 1 and not call.is_on_dead:
-            try_briefly(_record, consumer, call, failure)
-        try_briefly(_release_claims, consumer, call, started)
-        try_briefly(_release_entries, consumer, call, started)
+
+def _cancel(call: Call) -> None:
+    if call.task:
+        call.task.get_loop().call_soon_threadsafe(call.task.cancel)
+
+
+def _clear_up(consumer: Consumer, call: Call, outcome: Outcome | None, started: bool) -> None:
+    """Its event will run again elsewhere, so it must neither go on nor keep its locks."""
+    if thread := call.thread:
+        interrupt(thread)
+        thread.join(_TIME_TO_UNWIND)
+    if call.loan:
+        try_briefly(call.loan.cut_off)
+    consumer.runners.abandon(call, outcome, started=started)
+
+
+def _outcome(call: Call, failure: Failure) -> Outcome | None:
+    """Never a dead letter: `on_dead` is user code, and this process is no place for more."""
+    if len(call.run) > 1 or call.is_on_dead:  # The culprit is unclear. Running alone will show it.
+        return None
+    attempt, handler = call.run[0].attempt, call.handler
+    wait = handler.wait_after(attempt) if attempt < handler.max_attempts else 0
+    return retrying(call.run, failure, wait, crashes=1)
 
 
 def _frames(call: Call) -> list[tuple[FrameType, int]]:
-    frame = sys._current_frames().get(call.thread.ident or 0)
+    frame = sys._current_frames().get((call.thread and call.thread.ident) or 0)
     frames = list(traceback.walk_stack(frame))[::-1] if frame else []
     coroutine = call.awaitable
     while frame := getattr(coroutine, "cr_frame", None):
         frames.append((frame, frame.f_lineno))
         coroutine = coroutine.cr_await
     return frames
-
-
-def _record(consumer: Consumer, call: Call, failure: Failure) -> None:
-    """Never as a dead letter: `on_dead` is user code, and this process is no place for more."""
-    (delivery,), handler = call.run, call.handler
-    wait = handler.wait_after(delivery.attempt) if delivery.attempt < handler.max_attempts else 0
-    outcome = retrying(call.run, failure, wait, crashes=1)
-    source = consumer.claims if delivery.row else consumer.intake
-    with (
-        closing(ConnectionPool()) as pool,
-        suppress(GroupChanged, *DATABASE_ERRORS),
-        pool.borrow(consumer.alias),
-    ):
-        Completer(Caller(consumer.alias), consumer.name).complete(
-            consumer.gate.review(outcome), source
-        )
-
-
-def _release_claims(consumer: Consumer, call: Call, started: bool) -> None:
-    with (
-        closing(ConnectionPool()) as pool,
-        suppress(GroupChanged, *DATABASE_ERRORS),
-        pool.borrow(consumer.alias),
-    ):
-        consumer.claims.expire(call.run if started else [])
-        consumer.claims.release_all()
-        consumer.intake.in_flight.commit()
-
-
-def _release_entries(consumer: Consumer, call: Call, started: bool) -> None:
-    group, in_flight = consumer.group, consumer.intake.in_flight
-    with Broker() as broker, suppress(BrokerError):
-        reader = GroupReader(broker, group.stream, group.stored_name, consumer.name)
-        in_flight.release(reader, in_flight.drop(call.run), started=started)
-        in_flight.release(reader, [*in_flight.take_finished(), *in_flight.deliveries()])
-        in_flight.acknowledge(reader)

@@ -4,22 +4,26 @@ import logging
 import threading
 import time
 from collections.abc import Callable, MutableSequence
-from itertools import product
 
 from streams_app.consumer import event_loop
 from streams_app.consumer.consumer import Consumer, Host
+from streams_app.consumer.sync_code import Helpers
 from streams_app.core.declarations import registry
 from streams_app.core.outages import Outage, describe
+from streams_app.core.threads import Threads
 from streams_app.db import registration
 from streams_app.db.aliases import home_alias
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error, refuse_if_setup_error
 from streams_app.db.leases import HeldLease
+from streams_app.db.loans import borrow
+from streams_app.db.pool import ConnectionPool
 from streams_app.errors import GroupRefused, Refused
-from streams_app.runtime import naming, orphans, preflight
-from streams_app.runtime.connections import ConnectionPool
+from streams_app.runtime import capacity, naming, orphans, preflight
 from streams_app.runtime.heartbeats import DatabaseHeartbeat, RedisHeartbeat
 from streams_app.runtime.instructions import Instructions
+from streams_app.runtime.isolation import InTurn
 from streams_app.runtime.leader.relaying import Relaying
+from streams_app.runtime.lookout import Lookout
 from streams_app.runtime.options import WorkerOptions
 from streams_app.runtime.task import Task
 from streams_app.runtime.watchdog import LONGEST_TRY, Watchdog
@@ -29,6 +33,8 @@ logger = logging.getLogger("streams_app")
 TIMEOUT_EXIT_CODE = 70
 STUCK_AFTER = 120.0
 TICK, BURST_TICK = 0.25, 0.02
+WATCH_EVERY, WATCHES_PER_SECOND = 5.0, 4
+"""An idle group looks for a restore that often, or less if a worker has very many."""
 
 
 def _raise_outage(tasks: list[Task]) -> None:
@@ -51,13 +57,13 @@ class Worker:
         self.options = options
         self.tick = tick
         self.replaceable = deadlines is not None
-        self._deadlines = [0.0] * options.consumers if deadlines is None else deadlines
+        self._deadlines = [0.0] * len(options.handlers) if deadlines is None else deadlines
         self.stopping, self.suspects_due = threading.Event(), threading.Event()
         self.started = False
         self.consumers: list[Consumer] = []
-        self._handler_pool = ConnectionPool(options.handler_connections, for_handlers=True)
-        self._heartbeat_pool = ConnectionPool()
-        self.watchdog = Watchdog(self.consumers, self._handler_pool)
+        self._pool = ConnectionPool()
+        self._threads: list[Threads] = []
+        self.watchdog = Watchdog(self.consumers, is_replaceable=self.replaceable)
         # Heartbeats go on until the last handler has finished.
         self._stop_beating = threading.Event()
         self._tasks: list[Task] = []
@@ -85,7 +91,7 @@ class Worker:
 
     def is_healthy(self) -> bool:
         """Whether every thread turns. An outage elsewhere is no reason to restart a worker."""
-        now, busy = time.monotonic(), any(self.watchdog.calls())
+        now, busy = time.monotonic(), bool(self.watchdog.calls())
         return (not self.started or self.stopping.is_set()) or all(
             task.is_alive() and (now - task.stepped_at < STUCK_AFTER or (busy and excused))
             for tasks, excused in ((self._tasks, True), (self._heartbeats, False))
@@ -104,7 +110,7 @@ class Worker:
         outage = Outage("Start-up")
         while True:
             try:
-                with self._heartbeat_pool.borrow(home_alias()):
+                with borrow(self._pool, home_alias()):
                     self._build()
                 return True
             except DATABASE_ERRORS as error:
@@ -120,12 +126,14 @@ class Worker:
             self._check_set_up()
         registration.recall()
         instructions.refresh()
+        aliases = sorted({home_alias(), *(group.options.using for group in options.groups)})
+        self._pool.grow_to(capacity.handler_connections(options, aliases))
         if options.groups:
             self._lease = self._lease or self._take_name()
             self._add_consumers(naming.worker_name(self._lease), instructions)
         stop = self._stop_beating
         beat = self._beat = DatabaseHeartbeat(
-            self.consumers, self._lease, instructions, self._heartbeat_pool, stop
+            self.consumers, self._lease, instructions, self._pool, stop
         )
         name = "The database heartbeat"
         self._heartbeats = [
@@ -135,8 +143,7 @@ class Worker:
             redis_beat = RedisHeartbeat(self.consumers, beat.answered, stop)
             self._heartbeats.append(Task("The Redis heartbeat", redis_beat.step, stop))
         if options.relay and not options.isolated:
-            pools = (self._handler_pool, self._heartbeat_pool)
-            self._relaying = Relaying(self.stopping, *pools, burst=options.burst)
+            self._relaying = Relaying(self.stopping, self._pool, burst=options.burst)
             self._tasks += self._relaying.tasks
             logger.info("Relay and housekeeping started")
 
@@ -161,59 +168,57 @@ class Worker:
     def _add_consumers(self, name: str, instructions: Instructions) -> None:
         options = self.options
         orphans.release(name, options.groups, instructions)
+        places = {handler: place for place, handler in enumerate(options.handlers)}
         host = Host(
             stopping=self.stopping,
             suspects_due=self.suspects_due,
-            instructions=instructions,
-            borrow_connections=self._handler_pool.borrow,
-            deadlines=self._deadlines,
+            orders_for=instructions.orders_for,
+            helpers=Helpers(self._pool),
+            show_deadline=lambda handler, at: self._deadlines.__setitem__(places[handler], at),
             burst=options.burst,
             isolated=options.isolated,
+            watch_every=min(
+                max(WATCH_EVERY, len(options.groups) / WATCHES_PER_SECOND), STUCK_AFTER / 2
+            ),
         )
-        threads = range(1, 2 if options.isolated else options.threads + 1)
-        names = [naming.consumer_name(name, thread) for thread in threads]
-        pairs = enumerate(product(options.groups, names))
-        self.consumers[:] = [Consumer(group, own, host, number) for number, (group, own) in pairs]
         within = event_loop.shared.used_by_this_thread
+        self._threads, self.consumers[:] = [host.helpers.threads], []
+        for group in options.groups:
+            concurrency = capacity.concurrency(options, group, self._pool.size)
+            self._threads.append(threads := Threads(f"A runner of {group}", concurrency, within))
+            self.consumers.append(Consumer(group, name, host, concurrency, threads))
         if options.isolated:
-            self._tasks = [Task(f"Worker {name}", self._run_suspects, self.stopping, within=within)]
+            self._tasks = [self._task_of(f"Worker {name}", InTurn(self.consumers, self.stopping))]
             return
-        self._tasks = [
-            Task(
-                f"Group {consumer.group} on {consumer.name}",
-                consumer.step,
-                self.stopping,
-                interrupted=consumer.interrupted,
-                finish=consumer.finish,
-                within=within,
+        self._tasks = [self._task_of(f"Group {c.group} on {name}", c) for c in self.consumers]
+        if not options.burst:
+            lookout = Lookout(self.consumers, self.stopping)
+            self._tasks.append(
+                Task("The lookout", lookout.step, self.stopping, finish=lookout.broker.close)
             )
-            for consumer in self.consumers
-        ]
         logger.info("Worker %s serves %s", name, ", ".join(map(str, options.groups)))
 
-    def _run_suspects(self) -> bool:
-        busy = self.consumers
-        while busy and not self.stopping.is_set():
-            busy = [consumer for consumer in busy if consumer.run_suspect()]
-        self.stopping.set()
-        return False
+    def _task_of(self, name: str, consumer: Consumer | InTurn) -> Task:
+        return Task(
+            name,
+            consumer.step,
+            self.stopping,
+            interrupted=consumer.interrupted,
+            finish=consumer.finish,
+            within=event_loop.shared.used_by_this_thread,
+        )
 
     # Running
 
     def _watch(self) -> None:
         while not self._stopped_within(BURST_TICK if self.options.burst else TICK):
-            self._check_handlers()
-            self._handler_pool.close_idle()
+            self.watchdog.check()
+            self._pool.close_idle()
             self._raise_refusal()
             if self._beat.name_lost:
                 self._give_up_name()
             if self.options.burst and self._burst_is_over():
                 return
-
-    def _check_handlers(self) -> None:
-        self.watchdog.enforce_timeouts()
-        if self.replaceable:
-            self.watchdog.free_calls_behind_the_loop()
 
     def _raise_refusal(self) -> None:
         for task in [*self._tasks, *self._heartbeats]:
@@ -247,23 +252,26 @@ class Worker:
 
     def _shut_down(self) -> None:
         self.stopping.set()
+        for consumer in self.consumers:
+            consumer.wake()
         self._wait_for(self._tasks)
         self._stop_beating.set()
         self._wait_for(self._heartbeats)
-        for pool in (self._handler_pool, self._heartbeat_pool):
-            pool.close()
+        for threads in self._threads:
+            threads.close()
+        self._pool.close()
 
     def _wait_for(self, tasks: list[Task]) -> None:
         """A hung handler may hold a lock that others need, so only handlers are then waited for."""
         watchdog, busy_at = self.watchdog, time.monotonic()
         while True:
-            alive = [task for task in tasks if task.is_alive() and task not in watchdog.abandoned]
-            if any(watchdog.calls()) or watchdog.is_at_work():
+            alive = [task for task in tasks if task.is_alive()]
+            if watchdog.calls() or watchdog.is_at_work():
                 busy_at = time.monotonic()
-            elif not alive or (watchdog.abandoned and time.monotonic() - busy_at > LONGEST_TRY):
+            elif not alive or (watchdog.has_abandoned and time.monotonic() - busy_at > LONGEST_TRY):
                 return
             self.tick(0 if alive else BURST_TICK)
             for task in alive[:1]:
                 task.join(0.1)
-            self._check_handlers()
-            self._handler_pool.close()
+            watchdog.check()
+            self._pool.close_idle(after=1)

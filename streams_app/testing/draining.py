@@ -1,12 +1,12 @@
 """Stand in for Redis and the passing of time. Everything else is the worker's own code."""
 
 import math
-import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -18,22 +18,27 @@ from django.utils.encoding import force_bytes
 
 from streams_app.conf import get_settings
 from streams_app.consumer import event_loop
+from streams_app.consumer.call import Call
+from streams_app.consumer.completer import Completer
 from streams_app.consumer.delivery import Delivery
-from streams_app.consumer.gate import Gate
-from streams_app.consumer.loop import Loop
+from streams_app.consumer.dispatcher import Dispatcher
+from streams_app.consumer.gates.gate import Gate
 from streams_app.consumer.outboxes import Outboxes
 from streams_app.consumer.outcome import Kind
+from streams_app.consumer.planner import Planner
 from streams_app.consumer.report import SIGNALS
-from streams_app.consumer.source import Source
-from streams_app.consumer.stored import queues
+from streams_app.consumer.runners import Runners
+from streams_app.consumer.source import Demand, Source
+from streams_app.consumer.stored import decisions, queues
 from streams_app.consumer.stored.claims import Claims
 from streams_app.consumer.stored.transitions import Move, amend, move, rows_on
-from streams_app.consumer.user_code import Call, Caller, OwnWrites
+from streams_app.consumer.user_code import Caller, OwnWrites
 from streams_app.core import clock
+from streams_app.core.callbacks import noop
 from streams_app.core.declarations import MAX_BATCH, Group, registry
 from streams_app.core.entries import Entry, position_at, to_entry_id
 from streams_app.core.hashing import UNPARTITIONED
-from streams_app.db import catalog
+from streams_app.db import catalog, identity
 from streams_app.db.clock import DatabaseNow, database_now
 from streams_app.event import Event
 from streams_app.models import OutboxEvent, StoredEvent
@@ -97,24 +102,64 @@ class _NothingPending:
         return {}
 
 
+class _Given(Source):
+    """Stands in for Redis."""
+
+    def __init__(self, deliveries: Sequence[Delivery]) -> None:
+        self.left = dict.fromkeys(deliveries)
+
+    def take(self, demand: Demand) -> list[Delivery]:
+        return list(self.left)
+
+    def done(self, outcome: Any) -> None:
+        for delivery in outcome.deliveries:
+            del self.left[delivery]
+
+
+class _InThisThread:
+    """One group's dispatcher. A test's transaction is on one connection, so calls never overlap."""
+
+    def __init__(self, group: Group) -> None:
+        self._jobs: deque[Callable[[], object]] = deque()
+        self.gate, alias = Gate(group, lambda: True), group.options.using
+        completer = Completer(_TestCaller(alias), "test")
+        runners = Runners(1, completer, self, None, self.gate.take_start, noop)
+        self.dispatcher = Dispatcher(Planner(group, Outboxes(group)), self.gate, runners)
+        self.dispatcher.claims = self.claims = Claims(group, "test", _NothingPending())
+        self.dispatcher.server = identity.session_server(alias)
+
+    def run(self, job: Callable[[], object]) -> None:
+        self._jobs.append(job)
+
+    def _run_from(self, source: Source, room: int) -> bool:
+        took = self.dispatcher.take_from(source, room)
+        while self._jobs or self.dispatcher.complete():
+            while self._jobs:
+                self._jobs.popleft()()
+        self.dispatcher.withdraw_all()
+        return took
+
+    def deliver(self, deliveries: Sequence[Delivery]) -> None:
+        self.dispatcher.entries = given = _Given(deliveries)
+        while given.left:
+            self._run_from(given, len(given.left))
+
+    def run_stored(self) -> bool:
+        """Return whether any was due."""
+        self.claims.look_at = 0.0
+        took = self._run_from(self.claims, self.dispatcher.room())
+        self.claims.flush(at_once=True)
+        return took or self.claims.is_behind
+
+
 class _Drain:
     def __init__(self, *, twice: bool, retries: bool) -> None:
         self.copies = 2 if twice else 1
         self.retries = retries
         self.aliases = usable_aliases()
         self.groups = [g for g in registry.groups() if g.options.using in self.aliases]
-        self._loops: dict[Group, Loop] = {}
-        self._claims = {group: Claims(group, "test", _NothingPending()) for group in self.groups}
+        self._worker_of = cache(_InThisThread)
         self._probes_left = MOST_PROBES
-
-    def _loop(self, group: Group) -> Loop:
-        if group not in self._loops:
-            gate = Gate(group, threading.Event())
-            gate.wake(lambda handler: True)
-            self._loops[group] = Loop(
-                group, "test", gate, _TestCaller(group.options.using), Outboxes(group)
-            )
-        return self._loops[group]
 
     def deliver(self, stream: str, contents: Sequence[list[bytes]]) -> None:
         now = position_at(clock.now())
@@ -125,7 +170,7 @@ class _Drain:
             for _ in range(self.copies if group.stream.name == stream else 0):
                 for start in range(0, len(entries), MAX_BATCH):
                     deliveries = Delivery.all_of(group, entries[start : start + MAX_BATCH])
-                    self._loop(group).run_round(Source(deliveries))
+                    self._worker_of(group).deliver(deliveries)
 
     def _send(self) -> bool:
         sent = False
@@ -151,14 +196,16 @@ class _Drain:
         """Return whether anything ran, and the seconds until a gate next lets an event through."""
         ran, wait = False, math.inf
         for group in self.groups:
-            loop, claims = self._loop(group), self._claims[group]
-            next_probe, next_start = loop.gate.wake(lambda handler: False)
+            worker = self._worker_of(group)
+            for rate in worker.gate.rates.values():
+                rate.resting.clear()
+            next_probe, next_start = worker.gate.wake()
             wait = min(wait, next_start, next_probe if self._probes_left > 0 else math.inf)
             if self.retries:
                 own = self._waiting(group.options.using).filter(stream=group.stream.name)
                 own = own.filter(group=group.stored_name, waits_for=None)
                 move(own, Move.RESCHEDULE, due_at=F("created_at"))
-            ran |= loop.run_round(claims) or claims.next_due <= 0
+            ran |= worker.run_stored()
             self._probes_left -= next_probe < math.inf
         return ran, wait
 
@@ -192,6 +239,8 @@ class _Drain:
             catalog.handler_states().exclude(opened_at=None).update(next_probe_at=DatabaseNow())
         for group in self.groups:
             queues.hurry_for_new_code(group.options.using, *group.stored_as)
+            if self.retries:
+                decisions.hurry_for_probe(group.options.using, *group.stored_as)
         rounds, ticking = 0, None
         while (rounds := rounds + 1) <= MOST_ROUNDS:
             sent = self._send()

@@ -4,9 +4,9 @@ from django.db.backends.signals import connection_created
 
 from streams_app.broker import StreamKey
 from streams_app.consumer import dedup as dedup_rows
-from streams_app.consumer.ordering import Order, PendingAhead
-from streams_app.consumer.restore import Restorer
 from streams_app.consumer.stored import queues, requeue
+from streams_app.consumer.stream.ordering import PendingAhead
+from streams_app.consumer.stream.restore import Restorer
 from streams_app.models import StoredEvent
 from streams_app.outbox.cursor import PartitionWriter
 from streams_app.runtime.leader.audit_groups import Auditor
@@ -14,12 +14,12 @@ from streams_app.runtime.leader.audit_groups import Auditor
 
 def dedup():
     dedup_rows.insert = lambda *args, **kwargs: True
-    dedup_rows.ahead = lambda run: None
+    dedup_rows.can_go_ahead = lambda run: False
 
 
 def ordering():
     find = queues.find
-    PendingAhead.order = lambda self, held, summary, enough: Order(held[:enough], [])
+    PendingAhead.ready = lambda self, waiting, own, summary: list(waiting)
     queues.find = lambda deliveries: (find(deliveries)[0], set())
 
 

@@ -26,6 +26,14 @@ def take_20_ms(event, group, using):
     _effect(event, group)
 
 
+def take_100_ms_for_a_batch(events, group, using):
+    time.sleep(0.1)
+    for event in events:
+        if "fails" in event.data:
+            raise ValueError
+        _effect(event, group)
+
+
 def hang_in_the_database(event, group, using):
     Owner.objects.create(name="locked")
     connection.cursor().execute("SELECT pg_sleep(600)")

@@ -3,38 +3,44 @@
 Its monotonic clock moves only between turns, so a script makes the same round trips every time.
 """
 
+import asyncio
 import json
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from io import StringIO
 
+from asgiref.sync import sync_to_async
 from django.core.management import CommandError
 from django.db import connection, transaction
 
-from streams_app import Reject, Stream
+from streams_app import Reject, Stream, context
 from streams_app.broker import Broker, StreamKey
+from streams_app.consumer import event_loop
 from streams_app.consumer.consumer import Consumer, Host
 from streams_app.consumer.stored.requeue import Request
+from streams_app.consumer.sync_code import Helpers
 from streams_app.core.callbacks import noop
 from streams_app.core.declarations import registry
 from streams_app.core.entries import id_order
 from streams_app.db import registration
 from streams_app.db.connections import close_connections
+from streams_app.db.loans import borrow
+from streams_app.db.pool import ConnectionPool
 from streams_app.management.commands.stream_audit import Command as AuditCommand
 from streams_app.models import DeadLetter, Lease, OutboxEvent, StoredEvent
 from streams_app.operations import dead_letters
 from streams_app.operations.replay import replay_range
 from streams_app.outbox.relay import Relay
 from streams_app.runtime import orphans
-from streams_app.runtime.connections import ConnectionPool
 from streams_app.runtime.instructions import Instructions
 from streams_app.runtime.task import OUTAGES, Task
 from tests.ledger.models import Committed, Effect
 
-MOST_TURNS = 60
+MOST_TURNS = 100
 HOURS = 10 * 3600 * 10**6
 PASSING_TIME = f"""
     UPDATE streams_app_failedevent SET due_at = due_at - {HOURS}, created_at = created_at - {HOURS},
@@ -52,6 +58,41 @@ class _NoWaiting(threading.Event):
         return False
 
 
+class _Worker:
+    """One consumer, whose runners' jobs are done in the calling thread."""
+
+    def __init__(self, group, name, host, concurrency, calls):
+        self.jobs, self.calls = deque(), calls
+        self.consumer = Consumer(group, name, host, concurrency, self)
+        self.consumer.runners.have_news = _NoWaiting()
+        self.task = Task(name, self._step, host.stopping, interrupted=self.consumer.interrupted)
+
+    def run(self, job):
+        self.jobs.append(job)
+
+    def _step(self):
+        """Of the async calls that are in flight, the newest ends in each turn."""
+        self._pass_until_idle()
+        if running := len(self.consumer.calls.running()):
+            _spin_until(lambda: len(self.calls) == running)
+            event_loop.shared.call_soon(self.calls.pop().set)
+            _spin_until(self.consumer.runners.has_ended)
+            self._pass_until_idle()
+        return True
+
+    def _pass_until_idle(self):
+        self.consumer.step()
+        while self.jobs:
+            while self.jobs:
+                self.jobs.popleft()()
+            self.consumer.step()
+
+
+def _spin_until(condition):
+    while not condition():
+        time.sleep(0.0002)
+
+
 class Driver:
     """A script's steps are its public methods."""
 
@@ -61,7 +102,11 @@ class Driver:
         time.monotonic = lambda: self._now
         self.stream = Stream("s")
         options = {"backoff": [3600], **scenario.handler}
-        self.stream.handler("posted", group="g", **options)(self._handle)
+        handler = self._handle_async if scenario.is_async else self._handle
+        self.stream.handler("posted", group="g", **options)(handler)
+        self._calls, self._loop = [], event_loop.shared.used_by_this_thread()
+        if scenario.is_async:
+            self._loop.__enter__()
         if any(promise.label == "next" for promise in scenario.promises):
             self.stream.handler("forwarded", group="next")(partial(self._note, "next"))
 
@@ -69,6 +114,11 @@ class Driver:
 
     def _note(self, label, event):
         Effect.objects.create(group=label, **{n: event.data[n] for n in ("key", "seq", "token")})
+
+    async def _handle_async(self, event):
+        self._calls.append(may_end := asyncio.Event())
+        await may_end.wait()
+        await sync_to_async(self._handle)(event)
 
     def _handle(self, given):
         for event in given if isinstance(given, list) else [given]:
@@ -80,7 +130,7 @@ class Driver:
             ):
                 raise ConnectionError(does)
             if does == "rival" and threading.current_thread() is threading.main_thread():
-                rival = threading.Thread(target=self._workers[-1]._step)
+                rival = threading.Thread(target=self._workers[-1].task._step)
                 rival.start()
                 rival.join()
             self._note("g", event)
@@ -96,42 +146,47 @@ class Driver:
                 self._turn(relay=True)
 
     def _build(self):
-        stop, instructions, pool = _NoWaiting(), Instructions(), ConnectionPool(2)
+        stop, self._instructions, pool = _NoWaiting(), Instructions(), ConnectionPool()
+        pool.grow_to(2)
         registration.record_declarations(registry.groups())
-        instructions.refresh()
-        orphans.release("w", registry.groups(), instructions)
+        self._instructions.refresh()
         self._suspects_due = threading.Event()
+        parts = {"stopping": stop, "suspects_due": self._suspects_due, "show_deadline": noop}
+        parts |= {"orders_for": self._instructions.orders_for, "helpers": Helpers(pool)}
 
-        def task(group, name, isolated=False):
-            parts = {"instructions": instructions, "borrow_connections": pool.borrow}
-            parts |= {"stopping": stop, "suspects_due": self._suspects_due, "deadlines": [0.0]}
-            one = Consumer(group, name, Host(**parts, burst=True, isolated=isolated), 0)
-            step = one.run_suspect if isolated else one.step
-            return Task(name, step, stop, interrupted=one.interrupted)
+        def worker(group, name, isolated=False):
+            host = Host(**parts, burst=True, isolated=isolated)
+            return _Worker(group, name, host, self.scenario.concurrency, self._calls)
 
-        names = [f"w#{number}" for number in range(self.scenario.workers)]
-        self._workers = [task(group, name) for name in names for group in registry.groups()]
-        self._isolated = [task(group, "w#alone", True) for group in registry.groups()]
-        self._instructions, relay, own = (
-            instructions,
-            Relay("default", stop.wait, burst=True),
-            ConnectionPool(),
-        )
+        names = [f"w{number}" for number in range(self.scenario.workers)]
+        for name in [*names, "alone"] if self.has_struck() else names[:1]:
+            orphans.release(name, registry.groups(), self._instructions)
+        self._workers = [worker(group, name) for name in names for group in registry.groups()]
+        self._isolated = [worker(group, "alone", True) for group in registry.groups()]
+        relay, own = Relay("default", stop.wait, burst=True), ConnectionPool()
 
         def relay_step():
-            with own.borrow("default"):
+            with borrow(own, "default"):
                 return relay.step()
 
         self._relay = Task("relay", relay_step, stop, interrupted=lambda error: relay.forget())
 
     def _turn(self, *, relay):
+        """Suspects run only while no other call does, as they would in a process of their own."""
         self._now += 6 if self.has_struck() else 0.4
-        for task in [*[self._relay] * relay, *self._workers]:
-            task._step()
-        if self._suspects_due.is_set():
+        if relay:
+            self._relay._step()
+        runs_suspects = self._is_busy(self._isolated) or (
+            self._suspects_due.is_set() and not self._is_busy(self._workers)
+        )
+        if runs_suspects:
             self._suspects_due.clear()
-            for task in self._isolated:
-                task._step()
+        for worker in self._isolated if runs_suspects else self._workers:
+            worker.consumer.hear_of_orders()
+            worker.task._step()
+
+    def _is_busy(self, workers):
+        return any(worker.consumer.dispatcher.is_busy() for worker in workers)
 
     def _until_it_works(self, function):
         for _ in range(MOST_TURNS):
@@ -166,6 +221,7 @@ class Driver:
         idle = 0
         for _ in range(MOST_TURNS):
             is_unsent, can_run, waits = self._aside(self._look)
+            can_run |= self._is_busy([*self._workers, *self._isolated])
             if lets_time_pass and waits and not can_run and not is_unsent:
                 self._aside(lambda: connection.cursor().execute(PASSING_TIME))
             if self.has_struck():  # As the heartbeat does; and a restored lease would take a while.
@@ -188,7 +244,8 @@ class Driver:
                     Committed.objects.create(**fact, poison=does == "poison")
                     for _ in range(1 + (does == "twice")):
                         data = {**fact, "does": does}
-                        self.stream.publish("posted", data, key=key, business_id=fact["token"])
+                        with context(tenant="big" if key.isupper() else None):
+                            self.stream.publish("posted", data, key=key, business_id=fact["token"])
 
         self._aside(publish_all)
 

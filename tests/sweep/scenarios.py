@@ -1,6 +1,7 @@
 """Each scenario has some groups, what they promise, and a script.
 
 In `publish`, an event is its key, a letter, and then what its handler is to do. See `Driver`.
+A capital letter is a key of the tenant "big".
 """
 
 from typing import NamedTuple
@@ -15,6 +16,8 @@ class Scenario(NamedTuple):
     handler: dict = {}
     promises: tuple = (Promise("g", audit_counts_effects=True, **POSTED),)
     workers: int = 1
+    concurrency: int = 1
+    is_async: bool = False
     counts_start_up: bool = False
 
 
@@ -65,4 +68,21 @@ SCENARIOS = {
         promises=(Promise("g", **POSTED), Promise("next")),
     ),
     "rival": Scenario(["publish a rival, a, b, a rival, b, a", "settle"], workers=2),
+    "side-by-side": Scenario(
+        ["publish a rival, b, a, b fails, a rival, b", "settle"], concurrency=2
+    ),
+    "async": Scenario(
+        ["publish a, b fails, c, a, b, a twice", "settle"],
+        {"atomic": False},
+        (Promise("g", may_repeat="TRUE", **POSTED),),
+        concurrency=3,
+        is_async=True,
+    ),
+    "tenants": Scenario(
+        ["publish A, B, C, A, B, C, a", "settle"],
+        {"atomic": False},
+        (Promise("g", may_repeat="TRUE", **POSTED),),
+        concurrency=2,
+        is_async=True,
+    ),
 }

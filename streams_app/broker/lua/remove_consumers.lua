@@ -5,8 +5,7 @@ local live, removed = {}, 0
 for i = 3, #ARGV do live[ARGV[i]] = true end
 for _, flat in ipairs(redis.call('XINFO', 'CONSUMERS', key, ARGV[1])) do
   local consumer = to_map(flat)
-  local worker = string.gsub(consumer.name, '#%d+$', '')
-  local departed = consumer.idle >= tonumber(ARGV[2]) and not live[worker]
+  local departed = consumer.idle >= tonumber(ARGV[2]) and not live[consumer.name]
   if consumer.pending == 0 and departed and not is_note(consumer.name) then
     redis.call('XGROUP', 'DELCONSUMER', key, ARGV[1], consumer.name)
     removed = removed + 1

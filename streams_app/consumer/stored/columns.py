@@ -71,6 +71,8 @@ def of_new_row(delivery: Delivery) -> dict[str, Any]:
         "partition": entry.partition,
         "entry_id": entry.id,
         "fields": codec.dump_fields(_cut_to_fit(entry.fields, alias)),
+        "destination": delivery.shown_destination if delivery.named_destination else None,
+        "turn": delivery.turn,
         "queue": delivery.queue,
         "active_queue": delivery.queue,
         "copy_of": printable(delivery.holder)[:120],

@@ -9,7 +9,15 @@ from django.db.models.functions import Coalesce
 from streams_app.consumer import dedup
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.stored import columns, queues
-from streams_app.consumer.stored.transitions import Move, Rows, amend, move, rows_on, unchanged
+from streams_app.consumer.stored.transitions import (
+    Move,
+    Rows,
+    amend,
+    move,
+    rows_on,
+    unchanged,
+    with_ids,
+)
 from streams_app.core import chunks, codec
 from streams_app.core.declarations import Group
 from streams_app.db.clock import DatabaseNow, session_now
@@ -22,6 +30,7 @@ _BLANK = {
     **dict.fromkeys(["key", "business_id", "error"], ERASED),
     **dict.fromkeys(["edited_fields", "traceback"], ""),
     **dict.fromkeys(["fields", "history"], "[]"),
+    "destination": None,
 }
 
 
@@ -60,6 +69,14 @@ def discard(rows: Rows, actor: str) -> int:
 
 def hurry(rows: Rows) -> int:
     return move(rows, Move.RESCHEDULE, due_at=DatabaseNow())
+
+
+def hurry_for_probe(alias: str, stream: str, group: str) -> None:
+    """Those that wait, unparked, for an outage of all their handler's destinations to end."""
+    rows = rows_on(alias).filter(stream=stream, group=group, due_at__gt=DatabaseNow())
+    ids = rows.filter(waits_for=StoredEvent.Wait.BREAKER).values_list("id", flat=True)
+    for some in chunks.in_chunks(list(ids)):
+        hurry(with_ids(alias, some))
 
 
 def prune(rows: Rows) -> int:

@@ -1,22 +1,23 @@
 """Stored events that wait for their handler's rate or breaker, however many, without being polled.
 
 A parked row is first in its key queue, and has no due time. `parked_for` is the same for one
-handler and reason, so its index finds the oldest or newest at once.
+handler, destination and reason, so its index finds the oldest or newest at once.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from enum import IntEnum
 from typing import Any
 
-from django.db.models import F, Q, QuerySet
+from django.db.models import Case, F, Q, QuerySet, Value, When
 from django.db.models.functions import Abs
 
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.stored.queues import identity_of
 from streams_app.consumer.stored.transitions import Move, move, rows_on, with_ids
 from streams_app.core import chunks
-from streams_app.core.declarations import Group, Handler
+from streams_app.core.declarations import Group
 from streams_app.core.hashing import hash64
 from streams_app.db.clock import DatabaseNow, database_now
 from streams_app.db.statements import ROWS_PER_STATEMENT
@@ -41,23 +42,15 @@ def _first_lot(group: Group) -> int:
 
 
 class Parking:
-    """One handler's rows that wait for one reason."""
+    """The rows that wait for one reason, of the handler and destination with that identity."""
 
-    def __init__(self, group: Group, handler: Handler, reason: Reason) -> None:
+    def __init__(self, group: Group, identity: int, reason: Reason) -> None:
         self.alias = group.options.using
         self.waits_for = Wait.RATE if reason is Reason.RATE else Wait.BREAKER
-        self.lot = _first_lot(group) + (group.handler_identity(handler) + reason) % _LOTS_PER_GROUP
+        self.lot = _first_lot(group) + (identity + reason) % _LOTS_PER_GROUP
 
     def _rows(self) -> QuerySet[StoredEvent]:
         return rows_on(self.alias).filter(parked_for=self.lot)
-
-    def park(self, deliveries: Sequence[Delivery]) -> None:
-        """Each has just been left first in its queue. One that was claimed since is left alone."""
-        own = rows_on(self.alias).filter(identity__in=list(map(identity_of, deliveries)))
-        free = Q(due_at=None) | Q(due_at__lte=DatabaseNow())
-        rows = with_ids(self.alias, list(own.values_list("id", flat=True)))
-        rows = rows.filter(free, claim_kind="", copy_of="", parked_for=None)
-        move(rows, Move.PARK, parked_for=self.lot, waits_for=self.waits_for)
 
     def first_ids(self, count: int, *, newest: bool = False) -> list[int]:
         order = ("-parked_for", "-id") if newest else ("parked_for", "id")
@@ -86,8 +79,24 @@ class Parking:
             self._move_all(Move.WAKE, due_at=Abs(F("id") - start) + first, waits_for=waits_for)
 
 
+def park(lots: Mapping[Delivery, Parking]) -> None:
+    """Each has just been left first in its queue. One that was claimed since is left alone."""
+    alias, free = next(iter(lots.values())).alias, Q(due_at=None) | Q(due_at__lte=DatabaseNow())
+    for some in chunks.in_chunks(list(lots)):
+        by_identity = {identity_of(delivery): lots[delivery] for delivery in some}
+        ids: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for name, row_id in (
+            rows_on(alias).filter(identity__in=by_identity).values_list("identity", "id")
+        ):
+            ids[by_identity[name].waits_for][by_identity[name].lot].append(row_id)
+        for waits_for, by_lot in ids.items():
+            lot = Case(*(When(id__in=own, then=Value(n)) for n, own in by_lot.items()))
+            rows = with_ids(alias, [row_id for own in by_lot.values() for row_id in own])
+            rows = rows.filter(free, claim_kind="", copy_of="", parked_for=None)
+            move(rows, Move.PARK, parked_for=lot, waits_for=waits_for)
+
+
 def wake_others(group: Group, in_use: Iterable[Parking]) -> None:
-    """Catch what a crash left parked, or a release whose handlers have changed."""
     alias, (stream, name), first = group.options.using, group.stored_as, _first_lot(group)
     own = rows_on(alias).filter(stream=stream, group=name)
     kept, now = {parking.lot for parking in in_use}, {"due_at": DatabaseNow(), "waits_for": None}

@@ -2,11 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from django.db import IntegrityError, transaction
-from django.db.models import F, Max
+from django.db.models import Case, F, Max, When
 
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.stored import columns
@@ -48,10 +48,18 @@ def identity_of(delivery: Delivery) -> str:
     return delivery.row.identity if delivery.row else delivery.identity
 
 
-def any_discarded(deliveries: Sequence[Delivery]) -> bool:
-    rows = rows_on(deliveries[0].group.options.using)
-    own = rows.filter(identity__in=list(map(identity_of, deliveries)))
-    return State.DISCARDED in own.values_list("state", flat=True)
+def discarded(deliveries: Sequence[Delivery]) -> set[Delivery]:
+    """Those that an erasure has taken from this worker."""
+    names, found = {identity_of(delivery): delivery for delivery in deliveries}, set[Delivery]()
+    if not names:
+        return found
+    group, alias = deliveries[0].group, deliveries[0].group.options.using
+    if not inbox.has_stored_events(alias, *group.stored_as):
+        return found
+    for some in chunks.in_chunks(list(names)):
+        states = inbox.select_stored(alias, some)
+        found.update(names[name] for name, state in states.items() if state == State.DISCARDED)
+    return found
 
 
 def firsts(deliveries: Sequence[Delivery]) -> list[Delivery]:
@@ -81,18 +89,42 @@ def _store(delivery: Delivery, change: Move, **values: Any) -> None:
         raise
 
 
-def put_off(each: dict[Delivery, dict[str, Any]], wait: float) -> None:
-    """Store a run's events, each with its own columns. All their queues come due together."""
-    alias, leading = next(iter(each)).group.options.using, set(firsts(list(each)))
+class PutOff(NamedTuple):
+    wait: float | None
+    """None for an event that is behind another of its run."""
+    columns: dict[str, Any]
+
+
+def put_off(each: Mapping[Delivery, PutOff]) -> set[Delivery]:
+    """Store events of one group, each with its own columns. Return those that were superseded."""
+    alias, superseded = next(iter(each)).group.options.using, set[Delivery]()
+    fresh = [delivery.identity for delivery in each if not delivery.row]
+    new: dict[tuple[str, ...], list[dict[str, Any]]] = defaultdict(list)
     with guarded_transaction(alias):
-        due = database_now(alias) + int(wait * clock.SECOND)
-        for delivery, values in each.items():
-            if values.get("waits_for") in (Wait.SNOOZE, Wait.DEBOUNCE):  # It is not late till then.
-                values = {**values, "waiting_since": due}
-            if delivery in leading:
-                _store(delivery, Move.PUT_OFF, due_at=due, **values)
-            else:
-                _store(delivery, Move.GIVE_BACK, **values)
+        now = database_now(alias)
+        stored = {
+            name for some in chunks.in_chunks(fresh) for name in inbox.select_stored(alias, some)
+        }
+        for delivery, (wait, values) in each.items():
+            delay = None if wait is None else int(wait * clock.SECOND)
+            if delay is not None and values.get("waits_for") in (Wait.SNOOZE, Wait.DEBOUNCE):
+                values = {**values, "waiting_since": now + delay}  # It is not late till then.
+            if not delivery.row and delivery.identity not in stored:
+                row = columns.of_new_row(delivery) | {"waiting_since": None} | values
+                new[tuple(row)].append(row | {"due_at": delay})
+                stored.add(delivery.identity)
+                continue
+            try:
+                if delay is None:
+                    _store(delivery, Move.GIVE_BACK, **values)
+                else:
+                    _store(delivery, Move.PUT_OFF, due_at=now + delay, **values)
+            except Superseded:
+                superseded.add(delivery)
+        for rows in new.values():
+            _insert(alias, rows)
+    promote(alias, [delivery.queue for delivery in superseded])
+    return superseded
 
 
 def dead_letter(delivery: Delivery, values: dict[str, Any], *, holds_key: bool) -> None:
@@ -128,7 +160,8 @@ def resolve(deliveries: Sequence[Delivery]) -> None:
 
 
 def finish(deliveries: Sequence[Delivery]) -> None:
-    move(unchanged([delivery.row for delivery in deliveries if delivery.row]), Move.FINISH)
+    for some in chunks.in_chunks([delivery.row for delivery in deliveries if delivery.row]):
+        move(unchanged(some), Move.FINISH)
 
 
 def absorb(last: Delivery, began: Any) -> None:
@@ -148,10 +181,12 @@ def defer(deliveries: Sequence[Delivery]) -> None:
     if rows := [delivery.row for delivery in deliveries if delivery.row]:
         _save_batch_limits(deliveries)
         refund = int(rows[0].claim_kind != StoredEvent.ClaimKind.DEAD_LETTERING)
-        kept = {"updated_at": F("updated_at")}  # A debounce counts from its arrival.
-        move(unchanged(rows), Move.GIVE_BACK, attempts=F("attempts") - refund, **kept)
-    else:
-        append(deliveries)
+        kept: dict[str, Any] = {"updated_at": F("updated_at")}  # A debounce counts from that.
+        kept["waits_for"] = Case(When(waits_for__in=[Wait.PROBE, Wait.TRIAL], then="waits_for"))
+        for some in chunks.in_chunks(rows):
+            move(unchanged(some), Move.GIVE_BACK, attempts=F("attempts") - refund, **kept)
+    if fresh := [delivery for delivery in deliveries if not delivery.row]:
+        append(fresh)
 
 
 def _save_batch_limits(deliveries: Sequence[Delivery]) -> None:
@@ -174,11 +209,12 @@ def append(
         for delivery in deliveries:
             if delivery.identity not in stored:
                 row = columns.of_new_row(delivery) | (more(delivery) if more else {})
-                rows.append(row | {"due_at": delivery.queue not in occupied})
+                rows.append(row | {"due_at": None if delivery.queue in occupied else 0})
                 stored.add(delivery.identity)
                 occupied.add(delivery.queue)
         try:
-            _insert(alias, rows)
+            with guarded_transaction(alias):
+                _insert(alias, rows)
             break
         except IntegrityError:
             # Skipping the rows that a rival wrote meanwhile could give later events lower IDs.
@@ -190,9 +226,8 @@ def append(
 
 def _insert(alias: str, rows: list[dict[str, Any]]) -> None:
     limits = {"most_items": ROWS_PER_STATEMENT, "most_bytes": BYTES_PER_STATEMENT}
-    with guarded_transaction(alias):
-        for chunk in chunks.bounded(rows, lambda row: len(row["fields"]), **limits):
-            inbox.insert_stored(alias, chunk)
+    for chunk in chunks.bounded(rows, lambda row: len(row["fields"]), **limits):
+        inbox.insert_stored(alias, chunk)
 
 
 def promote(alias: str, queues: Iterable[int | None], *, keep_turn: bool = False) -> None:

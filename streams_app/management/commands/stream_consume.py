@@ -6,6 +6,7 @@ from typing import Any
 from django.core.management.base import CommandParser
 from django.utils import autoreload
 
+from streams_app.core.declarations import MAX_CONCURRENCY
 from streams_app.errors import Refused
 from streams_app.management import arguments
 from streams_app.management.process import ProcessCommand
@@ -25,7 +26,12 @@ class Command(ProcessCommand):
         add("--group", action="append", default=[], help="Only this group. May be repeated.")
         add("--name", type=arguments.worker_name, help="Default: host and lowest free number.")
         add("--processes", type=number(1, 256), default=1, help="Worker processes. Default: 1.")
-        add("--threads", type=number(1, 256), default=1, help="For each group and process.")
+        add(
+            "--threads",
+            type=number(1, MAX_CONCURRENCY),
+            default=1,
+            help="The concurrency of each group that declares none. Default: 1.",
+        )
         add(
             "--connections",
             type=number(RESERVED_CONNECTIONS + 1, 10_000),
@@ -46,6 +52,7 @@ class Command(ProcessCommand):
             groups=choose_groups(options["stream"], options["group"]),
             name=options["name"],
             threads=options["threads"],
+            processes=options["processes"],
             connections=options["connections"],
             relay=not options["no_relay"],
             burst=options["burst"],
@@ -72,7 +79,7 @@ class Command(ProcessCommand):
                 reload=options["reload"],
                 read_metrics=server.metrics.read if server and server.metrics else None,
             )
-            supervisor = Supervisor(worker, child, options["processes"], server, stop)
+            supervisor = Supervisor(worker, child, server, stop)
             code = supervisor.run()
         if supervisor.code_changed and not stop.received:
             command = list(map(str, autoreload.get_child_arguments()))

@@ -42,8 +42,10 @@ class Command(StreamsCommand):
         )
         if options["until"] and options["until"] < options["since"]:
             raise Refused("--until is earlier than --since.")
-        for refusal in registration.record_declarations([group]):
+        if refusal := registration.refusal(group, registration.recall()):
             raise Refused(refusal)
+        if not options["dry_run"]:
+            registration.record_declarations([group])
         names = ("reapply", "until", "out_of_order", "dry_run")
         request = Request(**{name: options[name] for name in names})
         with Broker() as broker:

@@ -64,12 +64,13 @@ class Command(StreamsCommand):
                 f"{g.stream}/{g.name}" + (" (paused)" if g.paused else ""),
                 f"~{g.backlog:,}" if g.backlog_is_estimate else g.backlog,
                 health.duration(g.oldest_age),
-                *(g.pending, g.retrying, g.dead),
+                *(g.pending, g.running, g.retrying, g.dead),
                 len(g.workers) if g.declared else "removed" if g.removed else "not ours",
             )
             for g in now.groups
         ]
-        self.table(("GROUP", "BACKLOG", "OLDEST", "PENDING", "RETRYING", "DEAD", "WORKERS"), groups)
+        counted = ("PENDING", "RUNNING", "RETRYING", "DEAD", "WORKERS")
+        self.table(("GROUP", "BACKLOG", "OLDEST", *counted), groups)
         self.stdout.write("")
         ticks = [
             (f"{stream.name}/{schedule.type}", schedule.when, local_time(schedule.next_tick))
@@ -77,7 +78,11 @@ class Command(StreamsCommand):
             for schedule in stream.schedules
         ]
         unhandled = [(s.name, *pair) for s in now.streams.values() for pair in s.unhandled.items()]
+        waiting = [
+            (f"{g.stream}/{g.name}", w.name, w.events) for g in now.groups for w in g.waiting
+        ]
         for headings, rows in (
+            (("GROUP", "TENANT OR DESTINATION", "WAITING"), waiting),
             (("SCHEDULE", "WHEN", "NEXT TICK"), ticks),
             (("STREAM", "TYPE THAT NO GROUP HERE HANDLES", "LAST 24 HOURS"), unhandled),
         ):

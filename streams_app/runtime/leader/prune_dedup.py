@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 
 from streams_app.broker import KeyState, StreamKey
 from streams_app.conf import get_settings
+from streams_app.consumer.stored import decisions
 from streams_app.core import clock, codec
 from streams_app.core.declarations import registry
 from streams_app.core.entries import id_instant, to_entry_id, to_position
@@ -15,7 +16,7 @@ from streams_app.errors import InvalidEvent
 from streams_app.models import PartitionCursor, ProcessedEvent, StoredEvent
 from streams_app.outbox.cursor import lost_rows, sent_rows, unsent_rows
 from streams_app.outbox.progress import Progress
-from streams_app.runtime.leader.batches import delete
+from streams_app.runtime.leader.batches import delete, raw_delete
 
 CLOCK_SKEW = 3600 * clock.SECOND
 State = StoredEvent.State
@@ -56,7 +57,9 @@ def prune(
     times = [*_times_in_redis(stream, keys, progress), *_times_in_outboxes(stream, keys, aliases)]
     limits = min([now, *(time - CLOCK_SKEW for time in times)]), min([now, *_unaudited(audited)])
     more = [
-        delete(rows, deadline) for alias in aliases for rows in _expired(stream, alias, *limits)
+        delete(rows, deadline, decisions.prune if rows.model is StoredEvent else raw_delete)
+        for alias in aliases
+        for rows in _expired(stream, alias, *limits)
     ]
     return any(more)
 

@@ -1,16 +1,18 @@
-"""Forget departed workers and old counters."""
+"""Forget departed workers, old counters and idle destinations."""
 
 from collections.abc import Mapping
+
+from django.db.models import Q, QuerySet
 
 from streams_app.broker import KeyState, StreamKey
 from streams_app.conf import DAY, get_settings
 from streams_app.core.declarations import registry
-from streams_app.db import counters
+from streams_app.db import catalog, counters
 from streams_app.db.aliases import home_alias
 from streams_app.db.clock import DatabaseNow
 from streams_app.db.leases import WORKER_PREFIX
-from streams_app.models import Lease, Tally
-from streams_app.runtime.leader.batches import delete
+from streams_app.models import HandlerState, Lease, Tally
+from streams_app.runtime.leader.batches import delete, raw_delete
 
 LiveWorkers = Mapping[tuple[str, str], Mapping[str, object]]
 
@@ -27,5 +29,17 @@ def prune(deadline: float) -> bool:
     counts = Tally.objects.using(home_alias()).filter(minute__lt=counters.this_minute() - 24 * 60)
     workers = Lease.objects.using(home_alias()).filter(name__startswith=WORKER_PREFIX)
     # In one statement, since a new worker may take one of these names at any moment.
-    workers.filter(expires_at__lt=DatabaseNow(-DAY))._raw_delete(workers.db)  # type: ignore[attr-defined]
-    return delete(counts, deadline)
+    raw_delete(workers.filter(expires_at__lt=DatabaseNow(-DAY)))
+    idle = _idle_destinations()  # Asked again, since a worker may use one at any moment.
+    more = delete(idle, deadline, lambda batch: raw_delete(batch & idle))
+    return delete(counts, deadline) or more
+
+
+def _idle_destinations() -> "QuerySet[HandlerState]":
+    """A destination keeps its row only while a rate, a failure or a parked event needs it."""
+    idle = catalog.handler_states().exclude(destination=None)
+    idle = idle.filter(breaker_holds=None, rate_holds=None)
+    rates = (handler.rate for group in registry.groups() for handler in group.handlers)
+    longest = max([rate.period / rate.starts for rate in rates if rate], default=0)
+    idle = idle.filter(started_at__lt=DatabaseNow(-longest - 60))
+    return idle.filter(Q(failed_keys=[]) | Q(next_probe_at__lt=DatabaseNow(-DAY)))

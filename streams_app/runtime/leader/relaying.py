@@ -9,9 +9,10 @@ from streams_app.conf import get_settings
 from streams_app.core.declarations import registry
 from streams_app.db.aliases import candidate_aliases, has_writable_outbox, home_alias
 from streams_app.db.connections import close_connections
+from streams_app.db.loans import borrow
+from streams_app.db.pool import ConnectionPool, Use
 from streams_app.outbox.notify import waker
 from streams_app.outbox.relay import Relay
-from streams_app.runtime.connections import ConnectionPool
 from streams_app.runtime.leader.housekeeping import Housekeeper
 from streams_app.runtime.leader.scheduler import Scheduler
 from streams_app.runtime.task import Task
@@ -29,12 +30,12 @@ class _RelayOfAlias:
         self.stop = stop
         self.pool = ConnectionPool()
         self._usable = alias == home_alias()
-        at_home = nullcontext if self._usable else partial(home.borrow, home_alias())
+        at_home = nullcontext if self._usable else partial(borrow, home, home_alias())
         self.relay = Relay(alias, stop.wait, burst=burst, at_home=at_home)
         self._recheck_at = 0.0
 
     def step(self) -> bool:
-        with self.pool.borrow(self.alias):
+        with borrow(self.pool, self.alias):
             if not self._usable and time.monotonic() >= self._recheck_at:
                 self._usable = has_writable_outbox(self.alias)
                 self._recheck_at = time.monotonic() + RECHECK_ALIAS_EVERY
@@ -45,7 +46,7 @@ class _RelayOfAlias:
         return False
 
     def finish(self) -> None:
-        with closing(self.pool), self.pool.borrow(self.alias):
+        with closing(self.pool), borrow(self.pool, self.alias):
             if self._usable:
                 self.relay.resign()
 
@@ -63,22 +64,21 @@ class Relaying:
     def __init__(
         self,
         stop: threading.Event,
-        handler_pool: ConnectionPool,
-        heartbeat_pool: ConnectionPool,
+        pool: ConnectionPool,
         *,
         burst: bool,
     ) -> None:
         self.stop = stop
-        self.pool = handler_pool
+        self.pool = pool
         self.housekeeper = Housekeeper(burst=burst)
         aliases = dict.fromkeys([home_alias(), *candidate_aliases()])
-        each = [_RelayOfAlias(alias, stop, heartbeat_pool, burst) for alias in aliases]
+        each = [_RelayOfAlias(alias, stop, pool, burst) for alias in aliases]
         self.relays = {one.alias: one.relay for one in each}
         self.tasks = [one.task() for one in each]
         self._housekeeping_at = time.monotonic() + get_settings().housekeeping_every
         if registry.schedules():
             waker.warned_of_no_relay = True  # A tick may come before our own relay listens.
-            scheduler = Scheduler(heartbeat_pool, stop, burst=burst)
+            scheduler = Scheduler(pool, stop, burst=burst)
             self.tasks.append(Task("The scheduler", scheduler.step, stop))
         if not burst:
             self.tasks.append(Task("Housekeeping", self._keep_house_when_due, stop))
@@ -87,7 +87,7 @@ class Relaying:
         """Do one round, if this process leads. Return whether more is left."""
         if not self.relays[home_alias()].leading:
             return False
-        with self.pool.borrow(home_alias()):
+        with borrow(self.pool, home_alias(), Use.HANDLER):
             more = self.housekeeper.run_round(redis_is_full=self._redis_is_full())
         for relay in self.relays.values() if self.housekeeper.has_made_room else ():
             relay.hurry()

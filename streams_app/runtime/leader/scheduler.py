@@ -12,8 +12,9 @@ from streams_app.db import schedules
 from streams_app.db.aliases import home_alias
 from streams_app.db.clock import database_now
 from streams_app.db.errors import DATABASE_ERRORS
+from streams_app.db.loans import borrow
+from streams_app.db.pool import ConnectionPool
 from streams_app.outbox import ticks
-from streams_app.runtime.connections import ConnectionPool
 
 logger = logging.getLogger("streams_app")
 
@@ -34,7 +35,7 @@ class Scheduler:
         if (wait := self._look_at - time.monotonic()) > 0:
             self.stop.wait(min(wait, 0.02 if self.burst else 1))
             return False
-        with self.pool.borrow(home_alias()):
+        with borrow(self.pool, home_alias()):
             progress, now = schedules.record(), database_now(home_alias())
             began = time.monotonic()
             published = [self._publish(*each, now) for each in progress.items()]

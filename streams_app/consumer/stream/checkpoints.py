@@ -5,14 +5,11 @@ has a higher one than the database, the database has gone back in time.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
-
-from django.db import connections
 
 from streams_app.broker import GroupReader
 from streams_app.broker.groups import Summary
 from streams_app.consumer.outboxes import Outboxes
-from streams_app.consumer.ownership import Ownership, agrees
+from streams_app.consumer.stream.ownership import Ownership, agrees
 from streams_app.core.declarations import Group
 from streams_app.core.notes import Owner, RedisCheckpoint
 from streams_app.db import checkpoints
@@ -22,8 +19,6 @@ from streams_app.errors import GroupChanged
 
 
 class Checkpoints:
-    """One consumer's. A heartbeat commits and acknowledges for it while its handler is slow."""
-
     def __init__(self, group: Group, reader: GroupReader, outboxes: Outboxes) -> None:
         self.group = group
         self.alias = group.options.using
@@ -32,7 +27,6 @@ class Checkpoints:
         self._known: dict[int, tuple[RedisCheckpoint, CheckpointRow]] = {}
         # For each partition, how far it is done, and the checkpoint that this rests on.
         self._unsaved: dict[int, tuple[int, int]] = {}
-        self._session: tuple[Any, Any] = (None, None)
 
     def forget(self) -> None:
         self._known, self._unsaved = {}, {}
@@ -59,21 +53,15 @@ class Checkpoints:
         return found
 
     def verify(self, summaries: Mapping[int, Summary]) -> None:
-        """Before a round runs anything. Raise unless its entries were read in the present term."""
+        """Before anything runs. Raise unless the entries were read in the present term."""
         if self._disagreeing({partition: s.note for partition, s in summaries.items()}):
             raise GroupChanged
-        self._session = (connection := connections[self.alias], connection.connection)
-
-    def has_reconnected(self) -> bool:
-        """Since `verify`, and so perhaps to a database that has gone back."""
-        connection, session = self._session
-        return connection.connection is not session
 
     def _notes(self) -> dict[int, RedisCheckpoint | None]:
         return {partition: self.reader.summary(partition).note for partition in self.reader.keys}
 
     def watch(self) -> None:
-        """With nothing to read, no round would notice a restore."""
+        """With nothing to read, nothing else would notice a restore."""
         if self._disagreeing(self._notes()):
             raise GroupChanged
 

@@ -11,7 +11,7 @@ from streams_app.core.entries import to_position
 def pending_of_keys(
     reader: GroupReader, held: Sequence[Delivery], keys: Container[bytes], through: int
 ) -> Iterator[list[Delivery]]:
-    """Pages of one partition's PEL: what is held here, and copies of what others hold.
+    """Pages of one partition's PEL: what waits here, and copies of all that is in use.
 
     A stored copy runs only once its entry has left the PEL, and is then usually a duplicate.
     """

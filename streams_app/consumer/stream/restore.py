@@ -9,12 +9,12 @@ from itertools import chain, groupby
 
 from streams_app.broker import GroupReader
 from streams_app.broker.groups import Removed
-from streams_app.consumer import gaps
-from streams_app.consumer.copies import pending_of_keys
 from streams_app.consumer.delivery import Delivery
-from streams_app.consumer.gaps import Missing
 from streams_app.consumer.outboxes import CHUNK, Outboxes, delivery_of, load_rows
 from streams_app.consumer.stored.owed import Verdict, judge
+from streams_app.consumer.stream import gaps
+from streams_app.consumer.stream.copies import pending_of_keys
+from streams_app.consumer.stream.gaps import Missing
 from streams_app.consumer.subscription import Subscription
 from streams_app.core import chunks
 from streams_app.core.declarations import Group

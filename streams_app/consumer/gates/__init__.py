@@ -1,0 +1,1 @@
+"""What a handler may have to wait for. Start reading at `gate.py`."""

@@ -1,0 +1,1 @@
+"""The Redis side of a consumer. Start reading at `intake.py`."""
