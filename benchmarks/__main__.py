@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from functools import cache
 
-from benchmarks import consumers, fairness, pipeline, report
+from benchmarks import consumers, fairness, pipeline, report, waiting
 from benchmarks.rig import ROOT, Rig, install_peers, stolen_seconds
 from tools.database_servers import PostgreSQL
 from tools.redis_servers import RedisServer
@@ -17,6 +17,7 @@ WITH_PEERS = (
     consumers.network,
     consumers.threads,
     consumers.batches,
+    waiting.async_calls,
     pipeline.publishing,
     pipeline.tracking,
     pipeline.relaying,
@@ -24,6 +25,10 @@ WITH_PEERS = (
 )
 ALONE = (
     consumers.features,
+    waiting.sync_calls,
+    waiting.long_calls,
+    waiting.small_tenant,
+    waiting.dead_destinations,
     fairness.fairness,
     pipeline.scaling,
     pipeline.large_tables,

@@ -20,7 +20,7 @@ def peak_megabytes(pid: int) -> float:
     return max(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
 
 
-def _fill(rig: Rig, task: str, *arguments: Any, handler: str = "plain") -> None:
+def fill(rig: Rig, task: str, *arguments: Any, handler: str = "plain") -> None:
     rig.reset()
     rig.run("ours", task, *arguments, handler=handler)
     rig.run("ours", *RELAY, "--burst", handler=handler)
@@ -47,7 +47,7 @@ def _side_by_side(rig: Rig, setting: str, count: int, **options: Any) -> Figures
     """Ours runs before and after the peers, and its figure is the mean."""
 
     def ours() -> float:
-        _fill(rig, "fill_outbox", count * 3)
+        fill(rig, "fill_outbox", count * 3)
         return _ours(rig, count * 3, **options)
 
     before = ours()
@@ -88,8 +88,8 @@ def network(rigs: Rigs) -> Figures:
 
 def threads(rigs: Rigs) -> Figures:
     rig, ours = _slow(rigs), []
-    for count in (2, 4, 8):
-        _fill(rig, "fill_outbox", BACKLOG)
+    for count in (8, 16):
+        fill(rig, "fill_outbox", BACKLOG)
         ours.append(_ours(rig, BACKLOG, "--threads", count))
     yield "threads ours", max(ours)
     rates = {name: max(_peer(rig, name, 2000, n) for n in (8, 16)) for name in THREADED_PEERS}
@@ -99,7 +99,7 @@ def threads(rigs: Rigs) -> Figures:
 
 def batches(rigs: Rigs) -> Figures:
     rig, count = rigs("fresh"), 40_000
-    _fill(rig, "fill_outbox", count)
+    fill(rig, "fill_outbox", count)
     yield "batch ours", _ours(rig, count, handler="batch")
     for name in ("bare", "faststream"):
         yield f"batch {name}", _peer(rig, name, count, True)
@@ -108,17 +108,17 @@ def batches(rigs: Rigs) -> Figures:
 def features(rigs: Rigs) -> Figures:
     rig, count = rigs("fresh"), 4000
     for handler in ("plain", "once_per", "async", "typed", "middleware", "failing"):
-        _fill(rig, "fill_outbox", count)
+        fill(rig, "fill_outbox", count)
         yield f"with {handler}", _ours(rig, count, handler=handler)
     for name, (keys, size) in {"one key": (1, 300), "20 kB": (10_000, 20_000)}.items():
-        _fill(rig, "fill_outbox", count, keys, size)
+        fill(rig, "fill_outbox", count, keys, size)
         yield f"with {name}", _ours(rig, count)
-    _fill(rig, "fill_mixed", count, handler="mixed")
+    fill(rig, "fill_mixed", count, handler="mixed")
     yield "with mixed", _ours(rig, count, handler="mixed")
-    _fill(rig, "fill_outbox", count)
+    fill(rig, "fill_outbox", count)
     yield "with a pipe", _ours(rig, count, piped=True)
     for events in (10, count):
-        _fill(rig, "fill_outbox", events)
+        fill(rig, "fill_outbox", events)
         started = time.perf_counter()
         rig.run("ours", *CONSUME, "--burst")
         yield f"burst {events}", time.perf_counter() - started

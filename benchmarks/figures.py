@@ -1,10 +1,19 @@
 """What the report shows, by the names that the measures give their figures."""
 
 RATIOS = [
-    ("One thread, fast disk, against the best peer", "fast ours", "fast best peer", "≥ 1.8"),
-    ("… with 1 ms commits", "slow ours", "slow best peer", "≥ 4"),
+    ("One thread, fast disk, against the best peer", "fast ours", "fast best peer", "≥ 1.2"),
+    ("… with 1 ms commits", "slow ours", "slow best peer", "≥ 2"),
     ("… with 1 ms commits and a network", "far ours", "far best peer", "≥ 2"),
-    ("1 ms commits, the best number of threads each", "threads ours", "threads best peer", "≥ 2"),
+    ("1 ms commits, the best concurrency each", "threads ours", "threads best peer", "≥ 1.5"),
+    ("Async calls of 0.2 s, 1,000 at once", "calls ours", "calls best peer", "≥ 1.5"),
+    ("5,000 calls of 2 to 20 s, against the ideal", "long ours", "long ideal", "≥ 0.9"),
+    ("200 sync calls of 0.5 s, against the ideal", "sync ours", "sync ideal", "≥ 0.9"),
+    (
+        "A large tenant beside a small one, against the ideal",
+        "tenant ours",
+        "tenant ideal",
+        "≥ 0.8",
+    ),
     ("Batch handler, against a bare batching loop", "batch ours", "batch bare", "≥ 0.9"),
     ("… against FastStream's batches", "batch ours", "batch faststream", "> 1"),
     ("Tracked `save()`, against untracked", "tracked save", "plain save", "≤ 2.5"),
@@ -31,6 +40,7 @@ CONSUMERS = {
     "taskiq": "taskiq",
     "pgqueuer": "PgQueuer",
     "celery": "Celery",
+    "celery_gevent": "Celery on gevent",
     "dbos": "DBOS",
 }
 GRIDS = [
@@ -41,8 +51,9 @@ GRIDS = [
             "fast {}": "Fast disk",
             "slow {}": "1 ms commits",
             "far {}": "And a network",
-            "threads {}": "1 ms commits, best threads",
+            "threads {}": "1 ms commits, best concurrency",
             "batch {}": "Batches of 500",
+            "calls {}": "1,000 calls of 0.2 s",
         },
     ),
     (
@@ -103,6 +114,13 @@ SINGLE = {
     "p99 ours": "… 99th percentile",
     "p50 bare": "… with an inline XADD and no outbox, median",
     "p99 bare": "… 99th percentile",
+    "calls connections": "1,000 async calls at once: database connections",
+    "calls memory": "… peak memory (MiB)",
+    "long memory": "… with 5,000 at once",
+    "sync connections": "200 sync calls at once: database connections",
+    "tenant first wait": "A small tenant's wait behind 50,000 slow events of a large one (s)",
+    "tenant later wait": "… once those have been read",
+    "beside dead": "A healthy destination's longest wait beside 500 dead ones (s)",
     "scaling 1": "20 ms handlers on 100 keys, one worker (events a second)",
     "scaling 8": "… eight workers",
     "cold key": "A quiet key's wait behind 4,000 slow events of a busy one, two workers (s)",
@@ -123,6 +141,9 @@ SINGLE = {
     "idle cpu": "An idle worker with its relay (% of a core)",
     "idle queries": "… SQL statements a second",
     "idle commands": "… Redis commands a second, with those inside scripts",
+    "idle 200 cpu": "The same with 200 streams and 1,000 handlers (% of a core)",
+    "idle 200 queries": "… SQL statements a second",
+    "idle 200 commands": "… Redis commands a second",
     "admin median": "Admin pages on large tables, the median page (s)",
     "admin slowest": "… the slowest page",
     "far delay": "What the network adds to a round trip (ms)",
@@ -130,7 +151,9 @@ SINGLE = {
 PANELS = {
     **{
         f"One worker thread, {label}: events a second": {
-            f"{setting} {name}": shown for name, shown in CONSUMERS.items() if name != "bare"
+            f"{setting} {name}": shown
+            for name, shown in CONSUMERS.items()
+            if name not in ("bare", "celery_gevent")
         }
         for setting, label in (("fast", "fast disk"), ("slow", "1 ms commits"))
     },

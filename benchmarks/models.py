@@ -17,6 +17,13 @@ class Seen(models.Model):
     business_id = models.CharField(max_length=64, primary_key=True)
 
 
+class Called(models.Model):
+    """The peers' dedup table for calls that write nothing else."""
+
+    business_id = models.CharField(max_length=64, primary_key=True)
+    at = models.FloatField()
+
+
 class BareOutbox(models.Model):
     business_id = models.TextField()
     data = models.TextField()

@@ -105,24 +105,27 @@ def large_tables(rigs: Rigs) -> Figures:
 
 
 def idling(rigs: Rigs) -> Figures:
-    rig, span = rigs("idle"), 15
+    rig, span = rigs("idle"), 12
     rig.database.execute("ALTER DATABASE idle SET log_statement = 'all'")
-    rig.reset()
 
     def totals(pid: int) -> list[float]:
         log = rig.postgres.log.read_text()
         commands = rig.redis.info("stats")["total_commands_processed"]
         return [cpu_seconds(pid) * 100, log.count("statement: "), commands]
 
-    with rig.running("ours", *CONSUME) as pid:
-        rig.run("ours", "fill_outbox", 10)
-        rig.wait_for_effects(10)
-        time.sleep(6)
-        before = totals(pid)
-        time.sleep(span)
-        after = totals(pid)
-    for name, first, last in zip(("cpu", "queries", "commands"), before, after, strict=True):
-        yield f"idle {name}", (last - first) / span
+    for size, handler, count in (("idle", "plain", 10), ("idle 200", "many", 200)):
+        rig.reset()
+        with rig.running("ours", *CONSUME, handler=handler) as pid:
+            filling = ("fill_many_streams",) if handler == "many" else ("fill_outbox", count)
+            rig.run("ours", *filling, handler=handler)
+            rig.wait_for_effects(count)
+            # Housekeeping goes over each stream twice before it counts as quiet.
+            time.sleep(25 if handler == "many" else 6)
+            before = totals(pid)
+            time.sleep(span)
+            after = totals(pid)
+        for name, first, last in zip(("cpu", "queries", "commands"), before, after, strict=True):
+            yield f"{size} {name}", (last - first) / span
 
 
 def tracking(rigs: Rigs) -> Figures:

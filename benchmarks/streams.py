@@ -1,5 +1,6 @@
 """The handler that `settings.HANDLER` names."""
 
+import asyncio
 import os
 import signal
 import time
@@ -10,10 +11,12 @@ from django.conf import settings
 
 from benchmarks import work
 from benchmarks.models import Effect, TrackedAccount
+from benchmarks.timing import long_call
 from streams_app import Event, Retry, Stream
 
 stream = Stream("bench")
 MIXED_STREAMS = [stream, Stream("bench2"), Stream("bench3")] if settings.HANDLER == "mixed" else []
+MANY_STREAMS = [Stream(f"s{n}") for n in range(200 * (settings.HANDLER == "many"))]
 MIXED_TYPES = ["happened", "changed", "moved", "ended"]
 Stream("accounts").track(TrackedAccount, fields=["balance", "status"])
 
@@ -68,6 +71,25 @@ def fail_one_in_twenty(event: Event) -> None:
     work.insert(event.data)
 
 
+async def call(event: Event) -> None:
+    await asyncio.sleep(0.2)
+
+
+def call_in_a_thread(event: Event) -> None:
+    time.sleep(0.5)
+
+
+async def call_for_long(event: Event) -> None:
+    await asyncio.sleep(long_call(event.business_id))
+
+
+async def call_a_host(event: Event) -> None:
+    if "host" in event.data:
+        await asyncio.sleep(0.05)
+        raise ConnectionError("It is not answering.")
+    await handle_async(event)
+
+
 def hang(event: Event) -> None:
     time.sleep(3600)
 
@@ -83,15 +105,28 @@ _VARIANTS: dict[str, tuple[Any, dict[str, Any]]] = {
     "failing": (fail_one_in_twenty, {"backoff": [0]}),
     "once_per": (handle, {"once_per": "id"}),
     "async": (handle_async, {}),
+    "0.2 s": (call, {"atomic": False}),
+    "0.5 s": (call_in_a_thread, {"atomic": False}),
+    "2 to 20 s": (call_for_long, {"atomic": False}),
+    "tenants": (call, {"atomic": False}),
+    "destinations": (
+        call_a_host,
+        {"atomic": False, "destination": lambda e: e.data.get("host", "up")},
+    ),
 }
+_CONCURRENCY = {"0.2 s": 1000, "0.5 s": 200, "2 to 20 s": 5000, "tenants": 100, "destinations": 100}
 
+stream.group("g", concurrency=_CONCURRENCY.get(settings.HANDLER))
+for one in MANY_STREAMS:
+    for name in [*MIXED_TYPES, "began"]:
+        one.handler(name, group="g")(handle)
 if settings.HANDLER == "typed":
     stream.handler(stream.event("happened")(Happened), group="g")(handle_typed)
 elif MIXED_STREAMS:
     for one in MIXED_STREAMS:
         for name in MIXED_TYPES:
             one.handler(name, group="g")(handle)
-else:
+elif not MANY_STREAMS:
     function, options = _VARIANTS.get(settings.HANDLER, (handle, {}))
     stream.handler("happened", group="g", **options)(function)
 if troubled := {"hang": hang, "crash": crash}.get(settings.HANDLER):

@@ -4,9 +4,11 @@ import json
 import sys
 from importlib import import_module
 
-import django
-
 if __name__ == "__main__":
+    if "gevent" in sys.argv[1]:  # Before anything else is imported.
+        import_module("gevent.monkey").patch_all()
+    import django
+
     django.setup()
     module, function, arguments = sys.argv[1:]
     result = getattr(import_module(f"benchmarks.contenders.{module}"), function)(

@@ -20,6 +20,11 @@ def middle_rate(times: list[float]) -> float:
     return (last - first) / (times[last] - times[first])
 
 
+def long_call(business_id: str) -> float:
+    """Its seconds, from 2 to 20."""
+    return 2 + 18 * int(business_id[:8], 16) / 2**32
+
+
 def single_rows(models: dict[str, Any], count: int) -> dict[str, float]:
     """The median milliseconds of each `create()`, `save()` and `delete()`.
 

@@ -22,6 +22,7 @@ if DATABASES["default"].get("ENGINE") == "django.db.backends.sqlite3":
 STREAMS = {"REDIS_URL": env.str("REDIS_URL", default="redis://localhost:6379/0")}
 INSTANCE = env.str("INSTANCE", default=socket.gethostname()).strip()
 CARRIER_URL = env.str("CARRIER_URL", default="http://127.0.0.1:8025/scans").strip()
+LANGUAGE_MODEL_URL = env.str("LANGUAGE_MODEL_URL", default="http://127.0.0.1:8027/").strip()
 
 INSTALLED_APPS = [
     "django.contrib.admin",
@@ -37,6 +38,8 @@ INSTALLED_APPS = [
     "example_project.fulfilment",
     "example_project.notices",
     "example_project.parcels",
+    "example_project.summaries",
+    "example_project.webhooks",
 ]
 MIDDLEWARE = [
     "streams_app.middleware.RequestIdMiddleware",

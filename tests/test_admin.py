@@ -216,7 +216,7 @@ def test_the_overview_shows_an_open_breaker_and_probes_it(world, boss):
     text = page(boss, "overview/")
     assert all(part in text for part in ("after: ValueError: failure 1", "Probe now"))
     assert "Healthy" not in text
-    assert "when the handler&#x27;s breaker closes" in page(boss, "failedevent/")
+    assert "when its breaker closes" in page(boss, "failedevent/")
     probe = {"stream": "s", "group": "g"}
     assert "is due now" in boss.post(f"{BASE}overview/probe/", probe, follow=True).content.decode()
     assert HandlerState.objects.get().next_probe_at.year < 3000

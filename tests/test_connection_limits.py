@@ -95,3 +95,57 @@ def test_a_missing_grant_is_named_and_loses_nothing(world, missing, table):
     world.configure(CLAIM_AFTER=1)
     world.burst()
     assert world.effects() == [0, 1, 2]
+
+
+def test_a_concurrency_that_the_connections_cannot_serve_is_named_at_start_up(world):
+    world.declare(group="waits", options={"concurrency": 500}, atomic=False)
+    world.declare(options={"concurrency": 20})
+    worker = world.worker().logged("serves")
+    assert worker.log.count("has a concurrency") == 1
+    assert "Group s/g has a concurrency of 20, but at most 8" in worker.log
+    assert "Pass --connections 22" in worker.log
+
+
+def test_a_worker_leaves_room_on_a_server_that_is_too_small_for_it(world):
+    run_sql(
+        "CREATE ROLE limited LOGIN CONNECTION LIMIT 15",
+        "GRANT ALL ON ALL TABLES IN SCHEMA public TO limited",
+    )
+    stream, latch = world.declare(), world.latch()
+    publish_numbers(stream, range(300), keys=300, **latch.data)
+    worker = world.worker("--threads", 256, DATABASES=databases(USER="limited"))
+    latch.entered(9)
+    assert "at most 9 of its handlers" in worker.log and "raise its max_connections" in worker.log
+    publish_numbers(stream, [300])
+    wait_for(lambda: not OutboxEvent.objects.filter(state=OutboxEvent.State.UNSENT))
+    assert connections_open() == 11
+    latch.open()
+    world.wait_for_effects(301)
+    assert "is waiting" not in worker.log
+
+
+def test_idle_groups_leave_the_database_alone(world):
+    """For a few heartbeats none of them wakes, and then an event wakes its own."""
+    world.configure(CLAIM_AFTER=2, HOUSEKEEPING_EVERY=3600)
+    for number in range(60):
+        world.declare(f"s{number}")
+    publish_numbers(world.declare(), [0])
+    worker = world.background(name="w", relay=False).worker
+    wait_for(
+        lambda: all(
+            consumer._poll_at and not consumer.orders.has_stored for consumer in worker.consumers
+        )
+    )
+
+    def passes_during(heartbeats):
+        before, seen = [consumer._passed_at for consumer in worker.consumers], set()
+        wait_for(
+            lambda: (
+                seen.add(Lease.objects.get(name="worker:w").expires_at) or len(seen) > heartbeats
+            )
+        )
+        return sum(c._passed_at != at for c, at in zip(worker.consumers, before, strict=True))
+
+    wait_for(lambda: passes_during(3) == 0)
+    world.relay()
+    world.wait_for_effects(1)

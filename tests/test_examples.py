@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 from decimal import Decimal
 
@@ -19,10 +21,15 @@ from example_project.notices.models import PaymentNotice
 from example_project.shop.checkout import place_order, receive_payment
 from example_project.shop.models import LoyaltyPoints, Order, Report, Shipment
 from example_project.shop.views import check_out
+from example_project.summaries.language_model import LanguageModel
+from example_project.summaries.models import Ticket
+from example_project.webhooks.models import Endpoint
+from example_project.webhooks.receiver import Receiver
+from example_project.webhooks.streams import send_webhooks
 from streams_app import testing
 from streams_app.core.clock import SECOND
 from streams_app.middleware import RequestIdMiddleware
-from streams_app.models import DeadLetter, OutboxEvent, ScheduledEvent
+from streams_app.models import DeadLetter, OutboxEvent, ScheduledEvent, StoredEvent
 from tests.world import ROOT
 from tools.processes import HOST, program, wait_for
 
@@ -150,6 +157,43 @@ def test_a_document_is_analysed_fails_or_is_skipped(world):
         "The document has no words.",
     ]
     assert DeadLetter.objects.get().key == str(empty.pk)
+
+
+@contextmanager
+def serving(server):
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_webhooks_are_signed_and_ordered_and_a_dead_endpoint_delays_no_other(world):
+    with serving(Receiver("up's")) as up, serving(Receiver("down's")) as down:
+        down.is_down = True
+        Endpoint.objects.create(customer="up", url=up.url, secret="up's")
+        for _ in range(12):
+            Endpoint.objects.create(customer="down", url=down.url, secret="down's")
+        send_webhooks("down", {"n": 0})
+        for n in range(5):
+            send_webhooks("up", {"n": n})
+        world.worker("--stream", "hooks").logged(f"to 127.0.0.1:{down.server_port} in hooks/")
+        wait_for(lambda: len(up.payloads) == 5)
+        assert (list(up.payloads.values()), down.payloads) == ([{"n": n} for n in range(5)], {})
+        down.is_down = False
+        wait_for(lambda: len(down.payloads) == 12)
+    assert not DeadLetter.objects.exists()
+
+
+def test_many_slow_calls_to_a_language_model_are_in_flight_at_once(world):
+    thinking, may_answer = [], threading.Event()
+    model = LanguageModel(lambda: thinking.append(None) or may_answer.wait(60), most_at_once=50)
+    Ticket.objects.bulk_create(Ticket(text=f"Order {n} is late. Please help.") for n in range(60))
+    with serving(model):
+        world.worker("--stream", "tickets", "--connections", 3, LANGUAGE_MODEL_URL=model.url)
+        wait_for(lambda: len(thinking) == 50 and StoredEvent.objects.filter(snoozes__gt=0))
+        may_answer.set()
+        wait_for(lambda: not Ticket.objects.filter(summary="").exists())
+    assert (Ticket.objects.earliest("id").summary, len(thinking)) == ("Order 0 is late.", 60)
 
 
 @pytest.mark.once

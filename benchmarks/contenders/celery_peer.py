@@ -6,6 +6,7 @@ from django.conf import settings
 
 from benchmarks import work
 
+QUIET = ["--without-gossip", "--without-mingle", "--without-heartbeat", "--loglevel", "WARNING"]
 app = Celery(broker=settings.REDIS_URL)
 app.conf.update(task_acks_late=True, task_ignore_result=True, worker_prefetch_multiplier=0)
 app.conf.CELERY_DB_REUSE_MAX = 10**9
@@ -18,5 +19,4 @@ def fill_queue(count: int) -> None:
 
 
 def consume() -> None:
-    quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat", "--loglevel", "WARNING"]
-    app.worker_main(["worker", "--pool", "solo", "--concurrency", "1", *quiet])
+    app.worker_main(["worker", "--pool", "solo", "--concurrency", "1", *QUIET])

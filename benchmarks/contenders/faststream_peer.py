@@ -3,10 +3,11 @@
 import asyncio
 import os
 
+import uvloop
 from django.conf import settings
 from faststream.redis import RedisBroker, StreamSub
 
-from benchmarks import work
+from benchmarks import calls, work
 
 os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "1"
 broker = RedisBroker(settings.REDIS_URL, logger=None)
@@ -41,3 +42,20 @@ def consume(batches: bool = False) -> None:
         await asyncio.Event().wait()
 
     asyncio.run(run())
+
+
+fill_calls = fill_queue
+
+
+def make_calls() -> None:
+    async def call(data: dict) -> None:  # type: ignore[type-arg]
+        await made.call(data)
+
+    async def run() -> None:
+        await made.connect()
+        await broker.start()
+        await asyncio.Event().wait()
+
+    made, source = calls.AsyncCalls(), StreamSub("bench", group="g", consumer="c", max_records=200)
+    broker.subscriber(stream=source, max_workers=calls.AT_ONCE)(call)
+    uvloop.run(run())

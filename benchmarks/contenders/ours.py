@@ -8,8 +8,8 @@ from django.test.utils import setup_test_environment
 
 from benchmarks import work
 from benchmarks.models import Effect
-from benchmarks.streams import MIXED_STREAMS, MIXED_TYPES, stream
-from streams_app import Stream, testing
+from benchmarks.streams import MANY_STREAMS, MIXED_STREAMS, MIXED_TYPES, stream
+from streams_app import Stream, context, testing
 
 
 def _arguments(data: work.Data) -> dict[str, Any]:
@@ -40,6 +40,29 @@ def fill_outbox(count: int, keys: int = 10_000, size: int = work.EVENT_BYTES) ->
     events = work.events(count, keys, size)
     while chunk := list(islice(events, 5000)):
         stream.publish_many(map(_arguments, chunk))
+
+
+def fill_for_two_tenants(count: int, keys: int) -> None:
+    with context(tenant="big"):
+        fill_outbox(count, keys)
+    publish_for("small")
+
+
+def publish_for(tenant: str) -> float:
+    """Return when it committed."""
+    stream.publish("happened", {}, headers={"tenant": tenant})
+    return time.time()
+
+
+def fill_for_hosts(hosts: int, each: int) -> None:
+    for data in work.events(hosts):
+        one = {"type": "happened", "data": data | {"host": f"{data['n']}.example"}}
+        stream.publish_many([one] * each)
+
+
+def fill_many_streams() -> None:
+    for one in MANY_STREAMS:
+        one.publish("happened", next(work.events(1)) | {"n": MANY_STREAMS.index(one)})
 
 
 def fill_mixed(count: int) -> None:

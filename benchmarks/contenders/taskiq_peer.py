@@ -3,6 +3,7 @@ logging. It acknowledges after the task, so that a crash loses nothing."""
 
 import asyncio
 import logging
+from typing import Any
 
 import uvloop
 from django.conf import settings
@@ -10,7 +11,7 @@ from taskiq.acks import AcknowledgeType
 from taskiq.receiver import Receiver
 from taskiq_redis import RedisStreamBroker
 
-from benchmarks import work
+from benchmarks import calls, work
 
 logging.disable(logging.INFO)
 broker = RedisStreamBroker(settings.REDIS_URL, xread_count=200, consumer_id="0")
@@ -27,13 +28,32 @@ def fill_queue(count: int) -> None:
     uvloop.run(fill())
 
 
-def consume(threads: int = 1) -> None:
-    broker.register_task(work.applying(threads), task_name="apply")
+fill_calls = fill_queue
+
+
+async def _listen(function: Any, at_once: int) -> None:
+    broker.register_task(function, task_name="apply")
     receiver = Receiver(
         broker,
         validate_params=False,
-        max_async_tasks=50,
+        max_async_tasks=at_once,
         max_prefetch=200,
         ack_type=AcknowledgeType.WHEN_EXECUTED,
     )
-    uvloop.run(receiver.listen(asyncio.Event()))
+    await receiver.listen(asyncio.Event())
+
+
+def consume(threads: int = 1) -> None:
+    uvloop.run(_listen(work.applying(threads), 50))
+
+
+def make_calls() -> None:
+    async def call(data: work.Data) -> None:
+        await made.call(data)
+
+    async def run() -> None:
+        await made.connect()
+        await _listen(call, calls.AT_ONCE)
+
+    made = calls.AsyncCalls()
+    uvloop.run(run())

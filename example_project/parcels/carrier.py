@@ -4,9 +4,11 @@ import json
 import threading
 import time
 from collections import deque
+from email.message import Message
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
+
+from example_project.stand_in import StandIn
 
 PER_SECOND = 5
 
@@ -17,29 +19,15 @@ class Call(NamedTuple):
     body: dict[str, Any]
 
 
-class _Request(BaseHTTPRequestHandler):
-    server: "Carrier"
-
-    def do_POST(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.send_response(self.server.answer(body))
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """`Carrier.calls` is the log."""
-
-
-class Carrier(ThreadingHTTPServer):
+class Carrier(StandIn):
     def __init__(self, port: int = 0) -> None:
-        super().__init__(("127.0.0.1", port), _Request)
-        self.url = f"http://127.0.0.1:{self.server_port}/scans"
+        super().__init__(port)
         self.is_down = False
         self.calls: list[Call] = []
         self._accepted: deque[float] = deque(maxlen=PER_SECOND)
         self._lock = threading.Lock()
 
-    def answer(self, body: dict[str, Any]) -> HTTPStatus:
+    def answer(self, headers: Message, body: bytes) -> tuple[HTTPStatus, Any]:
         with self._lock:
             now = time.time()
             if self.is_down:
@@ -49,8 +37,8 @@ class Carrier(ThreadingHTTPServer):
             else:
                 status = HTTPStatus.OK
                 self._accepted.append(now)
-            self.calls.append(Call(now, status, body))
-            return status
+            self.calls.append(Call(now, status, json.loads(body)))
+            return status, None
 
 
 if __name__ == "__main__":

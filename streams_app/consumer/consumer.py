@@ -27,7 +27,7 @@ from streams_app.consumer.sync_code import Helpers
 from streams_app.consumer.user_code import Caller
 from streams_app.core.declarations import Group, Handler
 from streams_app.core.outages import LONGEST_WAIT
-from streams_app.core.polling import Polling
+from streams_app.core.polling import POLL_EVERY, Polling
 from streams_app.db import catalog, identity, registration, sequences
 from streams_app.db.clock import session_now
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error
@@ -251,9 +251,7 @@ class Consumer:
         is_polling = is_active or self.checkpoints.has_unsaved()
         times = [self._poll_at if is_polling else max(self._watch_at, self._poll_at)]
         if self._is_shut():
-            return now + (
-                BURST_PAUSE if self.host.burst or self._holds_any() else self.host.watch_every
-            )
+            return now + (BURST_PAUSE if self.host.burst else POLL_EVERY)
         if self.host.burst or self.host.isolated:
             times.append(now + BURST_PAUSE * (not self._has_moved))
         if dispatcher.scheduler.waiting or self.runners.has_ended() or self._has_unflushed():

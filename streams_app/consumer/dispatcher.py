@@ -19,11 +19,12 @@ from streams_app.consumer.scheduler import Scheduler
 from streams_app.consumer.source import Demand, Source
 from streams_app.consumer.stored import queues
 from streams_app.consumer.ticket import Ticket, fact_lock
+from streams_app.consumer.turns import Standings
 from streams_app.db import identity
 
 FRESH_FOR = 0.5
 """Seconds for which a plan holds. An erasure outwaits that, and other workers wait no longer."""
-SPILLED_AT_ONCE, FAILURES_AT_ONCE = 300, 100
+SPILLED_AT_ONCE, FAILURES_AT_ONCE = 250, 100
 """So that other outcomes do not wait long for these."""
 
 
@@ -43,7 +44,7 @@ class Dispatcher:
         self.behind_since = math.inf
         """Since when tenants' or destinations' entries have been waiting in Redis."""
         self._has_turns = self._claims_go_first = False
-        self._reach = 1
+        self._reach, self._standings = 1, Standings()
 
     def is_busy(self) -> bool:
         return bool(self.scheduler or self.ended) or self.runners.has_ended()
@@ -72,7 +73,7 @@ class Dispatcher:
             list[Run](),
             self._reach if source is self.entries else 1,
         )
-        taken = source.take(Demand(min(room * reach, MOST_AT_ONCE), self.pace.depth, self._load))
+        taken = source.take(Demand(min(room * reach, MOST_AT_ONCE), self.pace.depth, self._load, self._standings))
         try:
             if taken:
                 settled, planned = self.planner.plan(taken, source.busy_keys)
@@ -95,8 +96,8 @@ class Dispatcher:
             return scheduler.load()
 
     def _schedule(self, runs: Sequence[Run]) -> None:
-        expires_at = time.monotonic() + FRESH_FOR
-        tickets = [Ticket.of(run, self.server, expires_at) for run in runs]
+        expires_at, turn_for = time.monotonic() + FRESH_FOR, self._standings.turn_for
+        tickets = [Ticket.of(run, turn_for(run[0].turn), self.server, expires_at) for run in runs]
         with self.runners.scheduling() as scheduler:
             for ticket in tickets:
                 for delivery in ticket.run if len(ticket.locks) > 1 else ():
@@ -109,6 +110,8 @@ class Dispatcher:
         """Put events in their key queues instead of running them. Return how many were new."""
         outcomes = self.planner.plan(deliveries, defer_all=True).outcomes
         self._settle(outcomes)
+        for turn in dict.fromkeys(delivery.turn for delivery in deliveries):
+            self._standings.note(turn, has_failed=None)
         return sum(len(o.deliveries) for o in outcomes if o.kind is Kind.DEFERRED)
 
     def _settle(self, outcomes: Sequence[Outcome]) -> None:
@@ -193,7 +196,7 @@ class Dispatcher:
         if tickets:
             seconds = sum(ticket.ended_at - ticket.started_at for ticket in tickets)
             self.pace.note(sum(ticket.size for ticket in tickets), seconds)
-        return bool(tickets or void)
+        return bool(ended or tickets or void)
 
     def _next_ended(self) -> list[Ticket]:
         failed = [at for at, ticket in enumerate(self.ended) if ticket.result.failure]
@@ -203,6 +206,8 @@ class Dispatcher:
         """An erasure may have come meanwhile, and a breaker may have opened."""
         erased = queues.discarded([d for t in tickets if not t.is_recorded for d in t.run])
         outcomes = [t.result if erased.isdisjoint(t.run) else taken_over(t.run) for t in tickets]
+        for ticket in tickets if self._has_turns else ():
+            self._standings.note(ticket.run[0].turn, has_failed=ticket.result.handler_failed)
         for ticket, outcome in zip(tickets, self.gate.review(outcomes), strict=True):
             ticket.outcome, ticket.is_reviewed = outcome, True
 
@@ -228,6 +233,8 @@ class Dispatcher:
         self.ended = [ticket for ticket in self.ended if ticket not in gone]
         with self.runners.scheduling() as scheduler:
             running = [ticket for ticket in tickets if ticket in scheduler.running]
+            for ticket in running:  # An abandoned thread may have chosen an heir.
+                scheduler.break_promise(ticket)
             behind = scheduler.behind(filter(holds_key, running))
             self._take_back(scheduler.withdraw([*behind, *_at_same_gates(running, scheduler)]))
             for ticket in running:

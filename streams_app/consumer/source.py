@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outcome import Outcome
+from streams_app.consumer.turns import Standings
 
 
 class Demand(NamedTuple):
@@ -14,6 +15,7 @@ class Demand(NamedTuple):
     """How many of one key a slot would soon get through."""
     load: Callable[[], Mapping[int, int]] = dict
     """The runs that each turn has already."""
+    standings: Standings = Standings()
 
 
 class Source:

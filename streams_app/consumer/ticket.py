@@ -27,17 +27,17 @@ class Ticket(Place):
     is_recorded: bool = False
 
     @classmethod
-    def of(cls, run: Run, server: str, expires_at: float) -> "Ticket":
+    def of(cls, run: Run, turn: int, server: str, expires_at: float) -> "Ticket":
         locks: set[Hashable] = {delivery.queue for delivery in run}
         if run[0].handler and not run[0].handler.atomic:
             locks.update(filter(None, map(fact_lock, run)))
-        return cls(locks, run[0].turn, len(run), expires_at, run=run, server=server)
+        return cls(locks, turn, len(run), expires_at, run=run, server=server)
 
     def part(self, run: Run) -> "Ticket":
         """Of its batch. Parts that have to wait must not come back as one, or that never ends."""
         for delivery in run:
             delivery.batch_limit, delivery.dedup_checked = len(run), False
-        return Ticket.of(run, self.server, math.inf)
+        return Ticket.of(run, self.turn, self.server, math.inf)
 
     @property
     def result(self) -> Outcome:

@@ -12,6 +12,8 @@ from streams_app.core.hashing import hash64
 T = TypeVar("T")
 PER_TENANT = 2**31
 ALL_TURNS = range(PER_TENANT**2)
+_FAILING = ALL_TURNS.stop
+_MOST_FAILING, _MOST_RECENT = 100_000, 8
 
 
 def turn_of(tenant: str, destination: str) -> int:
@@ -64,6 +66,35 @@ class Turns:
             self._running[name] = running
         if was_waiting:
             self.join(name)
+
+
+class Standings:
+    """Those whose last call failed share one turn. So hundreds of dead ones count as one."""
+
+    def __init__(self) -> None:
+        self._failing: set[int] = set()
+        self._recent: dict[int, None] = {}
+
+    def turn_for(self, turn: int) -> int:
+        return _FAILING if turn in self._failing else turn
+
+    def note(self, turn: int, *, has_failed: bool | None) -> None:
+        """None if its event has not run."""
+        if has_failed and turn:
+            if len(self._failing) > _MOST_FAILING:
+                self._failing.clear()
+            self._failing.add(turn)
+        elif has_failed is False:
+            self._failing.discard(turn)
+        self._recent.pop(turn, None)
+        if self._failing and turn not in self._failing:
+            self._recent[turn] = None
+            if len(self._recent) > _MOST_RECENT:
+                del self._recent[next(iter(self._recent))]
+
+    def easily_missed(self) -> list[int]:
+        """A few that have had events lately, and would be lost among the failing ones."""
+        return list(self._recent) if self._failing else []
 
 
 def in_turn(waiting: Iterable[tuple[int, T]], load: Mapping[int, int]) -> list[T]:

@@ -169,10 +169,16 @@ class Dialect(ABC):
         """For a worker's query that comes many times a second, with the same parameters."""
         return fetch_hot(connection, sql, params)
 
+    def insert(
+        self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]
+    ) -> None:
+        """One statement, which gives these distinct rows IDs in this order."""
+        insert_rows(connection, self.insert_template(table, columns), rows)
+
     def insert_stamped(
         self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]
     ) -> None:
-        """One statement, which gives them IDs in this order. The last column gets the time."""
+        """The same, and the last column gets the time."""
         template = self.insert_template(table, columns)
         insert_rows(connection, template, rows, self.stamped_row(len(rows[0])))
 

@@ -8,7 +8,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 
 from streams_app.db.dialect import PROCESSED, Dialect
 from streams_app.db.dialects import dialect_of
-from streams_app.db.statements import fetch_hot, insert_rows, marks, numbers
+from streams_app.db.statements import fetch_hot, marks, numbers
 from streams_app.models import StoredEvent
 from streams_app.models.inbox import PHASE_SQL, Phase
 
@@ -103,13 +103,10 @@ def select_stored(alias: str, identities: Sequence[str]) -> dict[str, str]:
 
 
 def insert_stored(alias: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Each row has the same fields. Its `due_at` comes last: microseconds from now, or None."""
-    connection = connections[alias]
-    dialect = dialect_of(connection)
+    """Each row has the same fields."""
     names = [str(StoredEvent._meta.get_field(name).column) for name in rows[0]]  # type: ignore[union-attr]
-    one_row = f"({marks(len(names) - 1)}, {dialect.now} + %s)"
-    template = f"INSERT INTO {STORED} ({dialect.columns(' '.join(names))}) VALUES {{}}"
-    insert_rows(connection, template, [tuple(row.values()) for row in rows], one_row)
+    dialect = dialect_of(connection := connections[alias])
+    dialect.insert(connection, STORED, " ".join(names), [tuple(row.values()) for row in rows])
 
 
 def select_due(

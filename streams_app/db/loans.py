@@ -173,7 +173,11 @@ class Loan:
                 with suppress(Exception):
                     self._cursors.pop().close()
             for stand_in in self._stand_ins.values():
-                close(stand_in)
+                with suppress(*DATABASE_ERRORS):
+                    if stand_in.connection is not None:
+                        self._close_if_spoilt(stand_in)
+                stand_in.connection = None
+                stand_in.close()  # See `_forget_session`.
             self._end(self.pool.give_back)
 
     def cut_off(self) -> None:

@@ -130,16 +130,19 @@ def _dedup_insert(
     )
 
 
-def _array(values: Sequence[Any]) -> str:
-    """All are text, or none is."""
-    if not isinstance(values[0], str):
+def _array(values: Sequence[Any], sql_type: str) -> str:
+    if sql_type != "text":
         return f"{{{str(list(values))[1:-1].replace('None', 'NULL')}}}"
+    if None in values:
+        each = ("NULL" if one is None else _array([one], sql_type)[1:-1] for one in values)
+        return f"{{{','.join(each)}}}"
     # No stored text holds a NUL, so it can stand in for the separator while the rest is escaped.
     escaped = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"')
     return '{"' + escaped.replace("\0", '","') + '"}'
 
 
-def _sql_type(value: object) -> str:
+def _sql_type(values: Sequence[object]) -> str:
+    value = next(value for value in values if value is not None)
     return "text" if isinstance(value, str) else "boolean" if isinstance(value, bool) else "bigint"
 
 
@@ -150,11 +153,12 @@ def _by_column(rows: Sequence[Sequence[Any]]) -> tuple[str, list[Any]]:
     """
     selected, params = [], []
     for values in zip(*rows, strict=True):
-        if is_constant := values.count(values[0]) == len(values):
+        if values.count(values[0]) == len(values):
             selected.append("%s")
+            params.append(values[0])
         else:
-            selected.append(f"unnest(%s::{_sql_type(values[0])}[])")
-        params.append(values[0] if is_constant else _array(values))
+            selected.append(f"unnest(%s::{(sql_type := _sql_type(values))}[])")
+            params.append(_array(values, sql_type))
     return ", ".join(selected), params
 
 
@@ -262,6 +266,16 @@ class PostgreSQL(Dialect):
         if libpq.is_possible(connection) and once_per_session(connection, _read_session).prepares:
             return plans.fetch(connection, sql, params)
         return super().fetch_often(connection, sql, params)
+
+    def insert(
+        self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]
+    ) -> None:
+        if len(rows) < _WORTH_ARRAYS:
+            super().insert(connection, table, columns, rows)
+            return
+        selected, params = _by_column(rows)
+        sql = f"INSERT INTO {table} ({self.columns(columns)}) SELECT {selected}"
+        execute_hot(connection, sql, params)
 
     def insert_stamped(
         self, connection: Any, table: str, columns: str, rows: Sequence[Sequence[Any]]

@@ -81,10 +81,14 @@ class Watchdog:
         calls = self.calls()
         if on_loop := [pair for pair in calls if pair[1].submitted_at < time.monotonic()]:
             self._loop.look()
+        holders = [call for _, call in on_loop if call.task and call.task is self._loop.task]
+        blocker = holders[0] if holders and self._loop.stuck_for else None
         for consumer, call in calls:
-            if time.monotonic() > call.deadline and not call.is_kept_waiting:
-                self._time_out(consumer, call)
-        if on_loop and self._loop.stuck_for >= BLOCKED_AFTER and self.is_replaceable:
+            is_held_up = blocker not in (None, call) and call.submitted_at < call.deadline
+            if time.monotonic() > call.deadline and not (call.is_kept_waiting or is_held_up):
+                self._time_out(consumer, call, holds_loop=call is blocker)
+        is_blocked = on_loop and self._loop.stuck_for >= BLOCKED_AFTER
+        if is_blocked and (self.is_replaceable or self.has_abandoned):
             self._free_calls_behind_the_loop(on_loop)
 
     def _free_calls_behind_the_loop(self, calls: list[tuple[Consumer, Call]]) -> None:
@@ -94,10 +98,7 @@ class Watchdog:
             text = "An async handler is blocking the event loop, so this worker is replaced."
             _in_background(logger.warning, text)
 
-    def _time_out(self, consumer: Consumer, call: Call) -> None:
-        holds_loop = call.task is not None and self._loop.task is call.task
-        if call.submitted_at < call.deadline and self._loop.stuck_for and not holds_loop:
-            return  # Whatever holds the loop is to blame.
+    def _time_out(self, consumer: Consumer, call: Call, *, holds_loop: bool) -> None:
         if call.is_threadless and not call.has_reached_loop:
             return
         if call.is_threadless and not call.is_cancelled:

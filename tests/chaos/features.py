@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from django.conf import settings
 
-from streams_app import Reject, Snooze, Stream
+from streams_app import Reject, Snooze, Stream, arelease_connection
 from tests.ledger.models import Balance, Effect
 
 features = Stream("features", keep=2000)
@@ -15,6 +15,8 @@ OPTIONS = {"backoff": (0.05, 0.3), "timeout": 15}
 MIXED = ("async", "not atomic", "rated", "snoozing", "typed", "stubborn")
 features.track(Balance, fields=["last"])
 features.schedule("tick", every=1)
+features.group("mixed", concurrency=4)
+features.group("calls", concurrency=50)
 
 
 class Stubborn(Exception):
@@ -83,6 +85,24 @@ def note_the_last(event):
 @features.handler("async", "rated", "touched", group="projection", **OPTIONS)
 def project(event):
     effect(event, "projection").save()
+
+
+@features.handler(
+    "async",
+    "typed",
+    "not atomic",
+    group="calls",
+    atomic=False,
+    destination=lambda event: int(event.key) % 3,
+    **OPTIONS,
+)
+async def call_out(event):
+    if os.path.exists(settings.CHAOS_OUTAGE):
+        raise ConnectionError("the service is down")
+    await Balance.objects.aexists()
+    await arelease_connection()
+    await asyncio.sleep(random.random() / 10)
+    await effect(event, "calls", {"seq": event.data.get("number"), **event.data}).asave()
 
 
 @features.handler("balance.*", group="mirror")

@@ -16,6 +16,9 @@ OF_FEATURES = (
         may_repeat="type = 'not atomic'",
         ends_on_newest=False,
     ),
+    Promise(
+        "calls", "type IN ('async', 'typed', 'not atomic')", may_repeat="TRUE", ends_on_newest=False
+    ),
     Promise("debounced", "type = 'touched'", may_skip=True),
     Promise("projection", "type IN ('async', 'rated', 'touched')", may_repeat="TRUE"),
 )

@@ -4,9 +4,11 @@ import asyncio
 import multiprocessing
 import os
 import re
+import signal
 import tempfile
 import time
 
+from asgiref.sync import sync_to_async
 from django.db import connection
 
 from streams_app import Reject, Snooze
@@ -79,3 +81,20 @@ def _raising_until_mended(error):
 fail_until_mended = _raising_until_mended(ConnectionError)
 reject_until_mended = _raising_until_mended(lambda: Reject("Not yet."))
 snooze_until_mended = _raising_until_mended(lambda: Snooze(after=3600))
+
+
+async def await_the_latch(event, group, using):
+    """As `script.act`, for hundreds at once."""
+    data = event.data
+    with open(data["calls"], "a") as calls:
+        calls.write(".")
+    while not os.path.exists(data["until"]):
+        await asyncio.sleep(0.05)
+    if data.get("crashes"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    own = {"n": data["n"], "attempt": event.attempt, "pid": os.getpid()}
+    await Effect.objects.acreate(group=group, key=event.key, **own)
+
+
+async def await_after_a_query_that_hangs(event, group, using):
+    await sync_to_async(hang_in_the_database)(event, group, using)

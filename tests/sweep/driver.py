@@ -73,7 +73,7 @@ class _Worker:
     def _step(self):
         """Of the async calls that are in flight, the newest ends in each turn."""
         self._pass_until_idle()
-        if running := len(self.consumer.calls.running()):
+        if running := sum(call.is_threadless for call in self.consumer.calls.running()):
             _spin_until(lambda: len(self.calls) == running)
             event_loop.shared.call_soon(self.calls.pop().set)
             _spin_until(self.consumer.runners.has_ended)

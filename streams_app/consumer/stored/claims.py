@@ -18,7 +18,7 @@ from streams_app.consumer.outcome import Kind, Outcome
 from streams_app.consumer.pacing import FLUSH_EVERY, MOST_AT_ONCE
 from streams_app.consumer.source import Demand, Source
 from streams_app.consumer.stored import queues, requeue
-from streams_app.consumer.stored.due import DueInTurns
+from streams_app.consumer.stored.due import DueInTurns, fairest_first
 from streams_app.consumer.stored.key_use import KeyUse, Pel, locked
 from streams_app.consumer.stored.transitions import (
     Move,
@@ -27,7 +27,6 @@ from streams_app.consumer.stored.transitions import (
     unchanged,
     with_ids,
 )
-from streams_app.consumer.turns import in_turn
 from streams_app.core import chunks
 from streams_app.core.clock import SECOND
 from streams_app.core.declarations import Group
@@ -100,10 +99,10 @@ class Claims(Source):
 
     def _fairest(self, oldest: list[inbox.Due], limit: int, demand: Demand) -> list[inbox.Due]:
         if len(oldest) < limit:
-            return in_turn([(row.turn, row) for row in oldest], demand.load())
+            return fairest_first(oldest, demand.load(), demand.standings)
         # The index of turns misses those from before there were any.
         without_turns = [row for row in oldest if row.turn < 0][: demand.events // 2 + 1]
-        chosen = self._in_turns.choose(demand.events, demand.load())
+        chosen = self._in_turns.choose(demand.events, demand.load(), demand.standings)
         return list({row.id: row for row in [*without_turns, *chosen, *oldest]}.values())[:limit]
 
     def done(self, outcome: Outcome) -> None:

@@ -106,19 +106,19 @@ def put_off(each: Mapping[Delivery, PutOff]) -> set[Delivery]:
             name for some in chunks.in_chunks(fresh) for name in inbox.select_stored(alias, some)
         }
         for delivery, (wait, values) in each.items():
-            delay = None if wait is None else int(wait * clock.SECOND)
-            if delay is not None and values.get("waits_for") in (Wait.SNOOZE, Wait.DEBOUNCE):
-                values = {**values, "waiting_since": now + delay}  # It is not late till then.
+            due = None if wait is None else now + int(wait * clock.SECOND)
+            if due and values.get("waits_for") in (Wait.SNOOZE, Wait.DEBOUNCE):
+                values = {**values, "waiting_since": due}  # It is not late till then.
             if not delivery.row and delivery.identity not in stored:
                 row = columns.of_new_row(delivery) | {"waiting_since": None} | values
-                new[tuple(row)].append(row | {"due_at": delay})
+                new[tuple(row)].append(row | {"due_at": due})
                 stored.add(delivery.identity)
                 continue
             try:
-                if delay is None:
+                if due is None:
                     _store(delivery, Move.GIVE_BACK, **values)
                 else:
-                    _store(delivery, Move.PUT_OFF, due_at=now + delay, **values)
+                    _store(delivery, Move.PUT_OFF, due_at=due, **values)
             except Superseded:
                 superseded.add(delivery)
         for rows in new.values():
@@ -205,11 +205,11 @@ def append(
     alias = deliveries[0].group.options.using
     for tries in range(1, _APPEND_TRIES + 1):
         stored, occupied = find(deliveries)
-        joined, rows = set(occupied), []
+        joined, rows, now = set(occupied), [], database_now(alias)
         for delivery in deliveries:
             if delivery.identity not in stored:
                 row = columns.of_new_row(delivery) | (more(delivery) if more else {})
-                rows.append(row | {"due_at": None if delivery.queue in occupied else 0})
+                rows.append(row | {"due_at": None if delivery.queue in occupied else now})
                 stored.add(delivery.identity)
                 occupied.add(delivery.queue)
         try:

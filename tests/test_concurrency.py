@@ -1,0 +1,265 @@
+"""Many calls in flight: order, exactly once, timeouts, stops and crashes hold all the same."""
+
+import asyncio
+import random
+import re
+import signal
+import threading
+import time
+
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
+from prometheus_client import generate_latest
+
+from streams_app import Stream
+from streams_app.models import DeadLetter, ProcessedEvent, StoredEvent
+from streams_app.observability.metrics import StatusCollector
+from streams_app.runtime import watchdog
+from tests.probe.models import Effect, Owner
+from tests.world import on_postgres, publish_numbers, several_writers
+from tools.processes import wait_for
+
+THREADLESS = {"atomic": False, "function": "await_the_latch"}
+
+
+def declare(world, concurrency, **handler):
+    return world.declare(options={"concurrency": concurrency}, **handler)
+
+
+def test_a_thousand_async_calls_wait_at_once_with_no_thread_each(world, admin_client):
+    stream, latch = declare(world, 1000, **THREADLESS), world.latch()
+    publish_numbers(stream, range(1100), keys=1050, **latch.data)
+    threads = threading.active_count()
+    world.background()
+    latch.entered(1000)
+    wait_for(lambda: world.status()["streams"]["s"]["groups"]["g"]["running"] == 1000)
+    assert (latch.calls, threading.active_count() - threads < 20) == (1000, True)
+    assert (
+        'streams_running{group="g",stream="s"} 1000.0'
+        in generate_latest(StatusCollector()).decode()
+    )
+    assert "1,000" in admin_client.get("/admin/streams_app/overview/").text
+    latch.open()
+    world.wait_for_effects(1100)
+    world.assert_in_order(1100)
+
+
+@pytest.mark.parametrize("kind", ["atomic", "batch", "not atomic", "async", "async and atomic"])
+def test_each_key_runs_alone_and_in_order_through_retries_on_two_workers(world, kind):
+    stream, rng, running, overlaps = Stream("s"), random.Random(1), set(), []
+    stream.group("g", concurrency=6, breaker=False)
+
+    def enter(events):
+        overlaps.extend(running & (keys := {event.key for event in events}))
+        running.update(keys)
+        return keys
+
+    def effects(events):
+        if any(event.attempt <= event.data["fails"] for event in events):
+            raise ValueError
+        return [Effect(group="g", key=event.key, n=event.data["n"]) for event in events]
+
+    def handle(given):
+        keys = enter(events := given if kind == "batch" else [given])
+        try:
+            time.sleep(rng.random() / 200)
+            Effect.objects.bulk_create(effects(events))
+        finally:
+            running.difference_update(keys)
+
+    async def handle_async(event):
+        keys = enter([event])
+        try:
+            await asyncio.sleep(rng.random() / 200)
+            await Effect.objects.abulk_create(effects([event]))
+        finally:
+            running.difference_update(keys)
+
+    options = {
+        "atomic": kind not in ("not atomic", "async"),
+        "batch": 5 if kind == "batch" else None,
+    }
+    stream.handler("t", group="g", backoff=[0], **options)(
+        handle_async if "async" in kind else handle
+    )
+    for n in range(250):
+        stream.publish("t", {"n": n, "fails": rng.random() < 0.04}, key=rng.randrange(15))
+    world.background()
+    world.background()
+    world.wait_for_effects(250)
+    world.assert_in_order(250)
+    assert overlaps == []
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_with_concurrency_1_a_call_starts_only_when_the_last_has_committed(world, atomic):
+    recorded = []
+
+    @Stream("s").handler("t", group="g", atomic=atomic)
+    async def handle(event):
+        recorded.append(await ProcessedEvent.objects.exclude(event_id=event.id).acount())
+
+    publish_numbers(Stream("s"), range(30), keys=30)
+    world.burst()
+    assert recorded == list(range(30))
+
+
+def test_two_events_of_one_business_id_never_both_run_without_a_transaction(world):
+    stream, latch = declare(world, 10, **THREADLESS), world.latch()
+    same = {"type": "t", "data": {"n": 0, **latch.data}, "business_id": "x"}
+    stream.publish_many({**same, "key": key} for key in range(5))
+    latch.open()
+    world.burst()
+    assert (world.effects(), latch.calls) == ([0], 1)
+
+
+def test_a_slow_call_holds_up_only_its_own_key_however_long_its_backlog(world):
+    stream, slow, quick = declare(world, 4, **THREADLESS), world.latch(), world.latch()
+    quick.open()
+    publish_numbers(stream, range(1200), **slow.data)
+    stream.publish("t", {"n": -1, **quick.data}, key="other")
+    world.background()
+    world.wait_for_effects(1)
+    assert (world.effects(), slow.calls) == ([-1], 1)
+    slow.open()
+    world.wait_for_effects(30)
+    world.stop_all()
+    assert world.effects(key="k0") == list(range(slow.calls))
+
+
+def test_a_pause_lets_calls_finish_and_starts_no_more(world):
+    stream, latch = declare(world, 20, **THREADLESS), world.latch()
+    publish_numbers(stream, range(50), keys=50, **latch.data)
+    worker = world.background()
+    latch.entered(20)
+    world.command("stream_group", "pause", "s/g")
+    wait_for(lambda: worker.worker.consumers[0].orders.is_paused)
+    latch.open()
+    wait_for(lambda: ProcessedEvent.objects.count() == 20 and not world.pending())
+    assert latch.calls == 20
+    world.command("stream_group", "resume", "s/g")
+    world.wait_for_effects(50)
+
+
+def test_a_stop_finishes_and_records_every_call_in_flight(world):
+    stream, latch = declare(world, 200, **THREADLESS), world.latch()
+    publish_numbers(stream, range(300), keys=250, **latch.data)
+    worker = world.worker()
+    latch.entered(200)
+    worker.signal(signal.SIGTERM)
+    worker.logged("Stopping")
+    latch.open()
+    assert (worker.wait(), latch.calls, ProcessedEvent.objects.count()) == (0, 200, 200)
+    world.burst()
+    assert latch.calls == 300
+    world.assert_in_order(300)
+
+
+def test_an_async_call_past_its_timeout_is_cancelled_and_disturbs_no_other(world):
+    stream, hang = declare(world, 10, timeout=0.3, max_attempts=2, **THREADLESS), world.latch()
+    (quick := world.latch()).open()
+    stream.publish("t", hang.data, key="hangs")
+    publish_numbers(stream, range(20), keys=20, **quick.data)
+    worker = world.worker()
+    row = wait_for(DeadLetter.objects.first)
+    assert row.cause.startswith("HandlerTimeout at tests.probe.handlers:")
+    assert (hang.calls, len(set(world.effects(column="pid"))), len(world.effects())) == (2, 1, 20)
+    assert "Its process ends" not in worker.log
+
+
+@on_postgres
+def test_an_async_call_whose_query_hangs_gives_up_its_connection_and_its_process(world):
+    options = {"function": "await_after_a_query_that_hangs", "timeout": 0.3, "backoff": [3600]}
+    declare(world, 10, atomic=False, **options).publish("t", {})
+    assert world.worker("--burst").wait() == 70
+    assert (StoredEvent.objects.get().cause[:14], Owner.objects.count()) == ("HandlerTimeout", 1)
+
+
+@several_writers
+def test_the_calls_of_a_killed_worker_run_again_together_and_use_no_attempt(world):
+    stream, latch = declare(world, 100, max_attempts=1, **THREADLESS), world.latch()
+    publish_numbers(stream, range(100), keys=100, **latch.data)
+    first = world.worker()
+    latch.entered(100)
+    first.kill()
+    world.worker()
+    latch.entered(200)
+    latch.open()
+    world.wait_for_effects(100)
+    assert set(world.effects(column="attempt")) == {1}
+
+
+@several_writers
+def test_an_event_that_kills_its_process_is_found_among_many(world):
+    stream, latch = declare(world, 40, max_attempts=1, **THREADLESS), world.latch()
+    stream.publish("t", {"crashes": True, **latch.data}, business_id="poison")
+    publish_numbers(stream, range(39), keys=39, **latch.data)
+    world.worker()
+    latch.entered(40)
+    latch.open()
+    row = wait_for(DeadLetter.objects.first)
+    wait_for(lambda: ProcessedEvent.objects.count() == 39)
+    assert (row.business_id, row.cause, DeadLetter.objects.count()) == (
+        "poison",
+        "WorkerCrashed",
+        1,
+    )
+
+
+def test_calls_outlast_a_restart_of_redis_and_run_once(world, own_redis):
+    stream, latch = declare(world, 20, **THREADLESS), world.latch()
+    publish_numbers(stream, range(40), keys=20, **latch.data)
+    worker = world.worker()
+    latch.entered(20)
+    own_redis.stop()
+    wait_for(lambda: re.search("Group s/g on .* Redis is unreachable", worker.log))
+    own_redis.start()
+    wait_for(lambda: re.search("Group s/g on .* is working again", worker.log))
+    latch.open()
+    wait_for(lambda: ProcessedEvent.objects.count() == 40)
+    world.assert_in_order(40)
+
+
+def test_a_starved_process_is_not_taken_for_a_blocked_event_loop(monkeypatch):
+    class Stalled:
+        def call_soon_threadsafe(self, *arguments):
+            """It never gets to them."""
+
+    def seen_as_stuck(seconds_between_looks):
+        now, watch = [0.0], watchdog.LoopWatch()
+        monkeypatch.setattr(watchdog, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+        for _ in range(20):
+            now[0] += seconds_between_looks
+            watch.look()
+        return watch.stuck_for >= watchdog.BLOCKED_AFTER
+
+    monkeypatch.setattr(watchdog.event_loop.shared, "loop", Stalled())
+    monkeypatch.setattr(watchdog, "asyncio", type("Idle", (), {"current_task": lambda loop: None}))
+    assert (seen_as_stuck(0.25), seen_as_stuck(0.9)) == (True, False)
+
+
+@pytest.mark.parametrize("bad", [0, -1, 10_001, "5", 2.5, True])
+def test_a_bad_concurrency_fails_at_start_up(bad):
+    with pytest.raises(
+        ImproperlyConfigured, match=f"concurrency of group 'g'.* 10,000, not {bad!r}"
+    ):
+        Stream("s").group("g", concurrency=bad)
+
+
+@on_postgres
+def test_a_call_that_outlasts_its_database_server_is_not_recorded_on_the_next(
+    world, database_server
+):
+    """That server may have lost an earlier event of the key, which must then run first."""
+    stream, latch = declare(world, 5, **THREADLESS), world.latch()
+    publish_numbers(stream, range(2), **latch.data)
+    worker = world.worker()
+    latch.entered()
+    connections.close_all()
+    database_server.stop()
+    database_server.start()
+    wait_for(lambda: re.search("Group s/g on .* is working again", worker.log))
+    latch.open()
+    wait_for(lambda: ProcessedEvent.objects.count() == 2)
+    assert (world.effects(), set(world.effects(column="attempt"))) == ([0, 0, 1], {1})
