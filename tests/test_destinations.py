@@ -120,7 +120,10 @@ def test_due_rows_are_chosen_by_tenant_and_then_by_destination(streams):
     for turn in (0, turn_of("one", "z"), *(turn_of("many", host) for host in "abcde")):
         standings.note(turn, has_failed=True)
     standings.note(turn_of("many", "f"), has_failed=False)
-    assert choose(chooser, 9, {0: 9, standings.turn_for(turn_of("one", "z")): 9}) == [("many", "f")] * 9
+    assert (
+        choose(chooser, 9, {0: 9, standings.turn_for(turn_of("one", "z")): 9})
+        == [("many", "f")] * 9
+    )
 
 
 # Breakers

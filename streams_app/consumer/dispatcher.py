@@ -73,7 +73,9 @@ class Dispatcher:
             list[Run](),
             self._reach if source is self.entries else 1,
         )
-        taken = source.take(Demand(min(room * reach, MOST_AT_ONCE), self.pace.depth, self._load, self._standings))
+        taken = source.take(
+            Demand(min(room * reach, MOST_AT_ONCE), self.pace.depth, self._load, self._standings)
+        )
         try:
             if taken:
                 settled, planned = self.planner.plan(taken, source.busy_keys)
