@@ -217,6 +217,7 @@ def test_replay_skips_what_was_processed_unless_told_otherwise(world):
     world.relay()
     replay = ("stream_replay", "s", "g", "--since", "1h")
     assert "Would queue 1 " in world.command(*replay, "--dry-run")
+    assert not StoredEvent.objects.exists()
     assert "skipped 2 already handled and 1 not subscribed" in world.command(*replay)
     world.burst()
     assert world.effects() == [0, 1, 3]

@@ -9,10 +9,14 @@ import time
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
+from django.db import OperationalError, connections
 from prometheus_client import generate_latest
 
 from streams_app import Stream
+from streams_app.consumer import consumer
+from streams_app.consumer.stream import in_flight
+from streams_app.consumer.stream.intake import Intake
+from streams_app.core.polling import Polling
 from streams_app.models import DeadLetter, ProcessedEvent, StoredEvent
 from streams_app.observability.metrics import StatusCollector
 from streams_app.runtime import watchdog
@@ -263,3 +267,122 @@ def test_a_call_that_outlasts_its_database_server_is_not_recorded_on_the_next(
     latch.open()
     wait_for(lambda: ProcessedEvent.objects.count() == 2)
     assert (world.effects(), set(world.effects(column="attempt"))) == ([0, 0, 1], {1})
+
+
+def test_a_trim_does_not_let_an_event_pass_a_running_one_of_its_key(world):
+    stream, started, done = Stream("s"), [], []
+    latches = {"a1": threading.Event(), "b1": threading.Event()}
+    stream.group("g", concurrency=2)
+
+    @stream.handler("t", group="g", backoff=[0])
+    def handle(event):
+        started.append(name := event.data["name"])
+        if name in latches:
+            latches[name].wait(30)
+        if (name, event.attempt) == ("a1", 1):
+            raise ValueError
+        done.append(name)
+
+    def send(*names):
+        for name in names:
+            stream.publish("t", {"name": name}, key=name[0])
+        world.relay()
+
+    send("a1", "b1")
+    world.background(relay=False)
+    wait_for(lambda: len(started) == 2)
+    send("a2", "c1")
+    world.redis().xtrim("s", 1, approximate=False)
+    latches["b1"].set()
+    wait_for(lambda: "c1" in done)
+    latches["a1"].set()
+    wait_for(lambda: len(done) == 4)
+    assert done == ["b1", "c1", "a1", "a2"]
+
+
+def test_entries_that_were_taken_just_before_an_outage_still_run(world, monkeypatch):
+    stream, outages = declare(world, 2), [OperationalError("down")]
+
+    def make_room(intake):
+        if outages and intake.in_flight.taken:
+            raise outages.pop()
+
+    monkeypatch.setattr(Intake, "_make_room", make_room)
+    monkeypatch.setattr(in_flight, "MOST_BYTES", 1)
+    publish_numbers(stream, range(20), keys=1)
+    world.relay()
+    world.background()
+    world.wait_for_effects(20)
+    world.assert_in_order(20)
+    assert outages == []
+
+
+def test_a_stop_in_an_outage_ends_when_its_patience_does(world, monkeypatch):
+    stream, latch = declare(world, 2, **THREADLESS), world.latch()
+    publish_numbers(stream, [0], **latch.data)
+    worker = world.background()
+    latch.entered(1)
+
+    def refuse(*arguments):
+        raise OperationalError("down")
+
+    monkeypatch.setattr(consumer, "RECORD_PATIENCE", 0.5)
+    monkeypatch.setattr(consumer.Consumer, "_pass", refuse)
+    worker.stop.received = True
+    latch.open()
+    wait_for(lambda: not world.workers[0][1].is_alive())
+    assert not ProcessedEvent.objects.exists()
+
+
+@several_writers
+def test_calls_that_need_no_connection_pass_those_that_wait_for_one(world):
+    stream, release, quick = Stream("s"), threading.Event(), []
+    stream.group("g", concurrency=100)
+    stream.handler("slow", group="g")(lambda event: release.wait(60))
+
+    @stream.handler("quick", group="g", atomic=False)
+    async def handle(event):
+        quick.append(event.key)
+
+    for n in range(25):
+        stream.publish("slow" if n < 20 else "quick", {}, key=n)
+    world.relay()
+    world.background()
+    wait_for(lambda: len(quick) == 5)
+    assert not ProcessedEvent.objects.filter(type="slow").exists()
+    release.set()
+
+
+def test_the_halves_of_an_async_batch_start_with_no_poll(world, monkeypatch):
+    monkeypatch.setattr(Polling, "interval", lambda self: 3600)
+
+    @Stream("s").handler("t", group="g", atomic=False, batch=16, backoff=[3600])
+    async def handle(events):
+        await asyncio.sleep(0.1)
+        if any(event.data["n"] == 0 for event in events):
+            raise ValueError
+
+    publish_numbers(Stream("s"), range(16), keys=16)
+    world.relay()
+    world.background()
+    wait_for(lambda: ProcessedEvent.objects.count() == 15)
+    assert StoredEvent.objects.get().attempts == 1
+
+
+def test_many_timeouts_at_once_do_not_end_the_worker(world, monkeypatch):
+    monkeypatch.setattr(watchdog, "TIME_TO_CANCEL", 0.5)
+    stream = Stream("s")
+    stream.group("g", concurrency=100, breaker=False)
+
+    @stream.handler("t", group="g", atomic=False, timeout=0.5, backoff=[3600])
+    async def handle(event):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            time.sleep(0.02)  # So that a hundred take as long to unwind as thousands would.
+
+    publish_numbers(stream, range(100), keys=100)
+    world.relay()
+    worker = world.background().worker
+    wait_for(lambda: StoredEvent.objects.filter(attempts=1).count() == 100)
+    assert not worker.watchdog.timed_out

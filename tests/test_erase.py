@@ -4,7 +4,7 @@ from django.core.management import CommandError
 
 from streams_app import Reject, Stream
 from streams_app.consumer.stored import requeue
-from streams_app.models import DeadLetter, OperatorAction, OutboxEvent
+from streams_app.models import DeadLetter, OperatorAction, OutboxEvent, ProcessedEvent
 from streams_app.operations.erase import Eraser
 from streams_app.runtime.leader.housekeeping import Housekeeper
 from tests.world import in_thread, publish_numbers, several_writers
@@ -122,6 +122,21 @@ def test_a_running_handler_brings_nothing_back(world, handler, then):
     stored = everything_stored(world)
     assert KEY not in stored and ADDRESS not in stored and latch.calls == 1
     assert len(world.effects(key=KEY)) == ("atomic" in handler)
+
+
+@several_writers
+def test_the_rest_of_a_running_batch_with_no_transaction_is_not_called_again(world):
+    stream, latch = world.declare(batch=5, atomic=False), world.latch()
+    stream.publish("t", {"n": 0, **latch.data}, key=KEY, business_id=KEY)
+    stream.publish("t", {"n": 1}, key="bob")
+    world.relay()
+    world.background()
+    latch.entered()
+    world.command(*ERASE, "--force")
+    latch.open()
+    wait_for(ProcessedEvent.objects.exists)
+    assert len(world.effects(key="bob")) == 1
+    assert KEY not in everything_stored(world)
 
 
 def test_without_force_an_event_that_comes_meanwhile_is_not_taken(world, monkeypatch):

@@ -110,19 +110,29 @@ class Calls:
         self._running: defaultdict[Handler, OrderedDict[Call, None]] = defaultdict(OrderedDict)
 
     def running(self) -> list[Call]:
+        """This also shows the deadlines again, since waiting moves them."""
         with self._lock:
+            for handler in self._running:
+                self._show(handler)
             return [call for calls in self._running.values() for call in calls]
 
     def begin(self, call: Call) -> None:
         call.deadline = time.monotonic() + call.handler.timeout
         with self._lock:
-            (calls := self._running[call.handler])[call] = None
-            self.show_deadline(call.handler, next(iter(calls)).deadline)
+            self._running[call.handler][call] = None
+            self._show(call.handler)
 
     def _remove(self, call: Call) -> bool:
-        was_running = (calls := self._running[call.handler]).pop(call, False) is None
-        self.show_deadline(call.handler, next(iter(calls)).deadline if calls else 0.0)
+        was_running = self._running[call.handler].pop(call, False) is None
+        self._show(call.handler)
         return was_running
+
+    def _show(self, handler: Handler) -> None:
+        first = next(iter(self._running[handler]), None)
+        if first and first.is_kept_waiting:
+            self.show_deadline(handler, time.monotonic() + handler.timeout)
+        else:
+            self.show_deadline(handler, first.deadline if first else 0.0)
 
     def end(self, call: Call) -> None:
         with self._lock:

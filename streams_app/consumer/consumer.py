@@ -15,7 +15,6 @@ from streams_app.consumer.completer import Completer
 from streams_app.consumer.dispatcher import Dispatcher
 from streams_app.consumer.gates.gate import Gate
 from streams_app.consumer.outboxes import Outboxes
-from streams_app.consumer.outcome import Kind
 from streams_app.consumer.pacing import FLUSH_EVERY
 from streams_app.consumer.planner import Planner
 from streams_app.consumer.runners import Jobs, Runners
@@ -323,11 +322,10 @@ class Consumer:
                     self.step()
                 except (BrokerError, *DATABASE_ERRORS) as error:
                     self.interrupted(error)
-                    ended = self.dispatcher.ended
-                    if len(self.runners.scheduler.running) <= len(ended):
+                    with self.runners.scheduling() as scheduler:
+                        tickets = list(scheduler.running)
+                    if all(ticket.ended_at for ticket in tickets):
                         patience -= 0.5
-                        if patience < 0 or all(
-                            t.is_recorded or t.result.kind is not Kind.PROCESSED for t in ended
-                        ):
+                        if patience < 0 or not any(t.would_be_repeated for t in tickets):
                             raise
                     time.sleep(0.5)

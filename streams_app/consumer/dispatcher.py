@@ -207,11 +207,19 @@ class Dispatcher:
     def _review(self, tickets: Sequence[Ticket]) -> None:
         """An erasure may have come meanwhile, and a breaker may have opened."""
         erased = queues.discarded([d for t in tickets if not t.is_recorded for d in t.run])
-        outcomes = [t.result if erased.isdisjoint(t.run) else taken_over(t.run) for t in tickets]
+        outcomes = [self._without(erased, t.result) if erased else t.result for t in tickets]
         for ticket in tickets if self._has_turns else ():
             self._standings.note(ticket.run[0].turn, has_failed=ticket.result.handler_failed)
         for ticket, outcome in zip(tickets, self.gate.review(outcomes), strict=True):
             ticket.outcome, ticket.is_reviewed = outcome, True
+
+    def _without(self, erased: set[Delivery], outcome: Outcome) -> Outcome:
+        if erased.isdisjoint(run := outcome.deliveries):
+            return outcome
+        if outcome.kind is not Kind.PROCESSED or erased.issuperset(run):
+            return taken_over(run)
+        self._settle([taken_over([delivery for delivery in run if delivery in erased])])
+        return outcome._replace(deliveries=[d for d in run if d not in erased])
 
     def _record(self, tickets: Sequence[Ticket]) -> list[Ticket]:
         """Return those that are then recorded. `on_dead` is user code, so a runner does that."""

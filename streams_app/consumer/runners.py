@@ -112,21 +112,27 @@ class Runners:
 
     # Finding work
 
-    def _next(self) -> Ticket | None:
-        if self._dying:
-            return self._dying[0]
-        return None if self.is_shut() else self.scheduler.first(time.monotonic())
+    def _next(self) -> dict[bool, Ticket]:
+        """What may start, by whether it needs a connection."""
+        if self.is_shut():
+            return {True: self._dying[0]} if self._dying else {}
+        now = time.monotonic()
+        if not (first := self._dying[0] if self._dying else self.scheduler.first(now)):
+            return {}
+        found = {first.needs_connection: first}
+        if first.needs_connection and (other := self.scheduler.first_without_connection(now)):
+            found[False] = other
+        return found
 
     def _call_runner(self) -> None:
-        if (ticket := self._next()) and ticket.needs_connection not in self._called:
-            self._called.add(ticket.needs_connection)
-            self.threads.run(partial(self._work, ticket.needs_connection))
+        for with_connection in self._next().keys() - self._called:
+            self._called.add(with_connection)
+            self.threads.run(partial(self._work, with_connection))
 
     def _take(self, me: _Runner, with_connection: bool, *, stops: bool = False) -> Ticket | None:
         with self._lock:
-            ticket = None if stops else self._next()
-            me.ticket = ticket if ticket and ticket.needs_connection is with_connection else None
-            if me.ticket and self._dying:
+            me.ticket = None if stops else self._next().get(with_connection)
+            if me.ticket and me.ticket.outcome:
                 self._dying.popleft()
             elif me.ticket:
                 self.scheduler.start(me.ticket, time.monotonic())
@@ -232,6 +238,7 @@ class Runners:
                 return None
             if isinstance(result, Split):
                 self.scheduler.split(ticket, [ticket.part(run) for run in result])
+                self._call_runner()
                 return None
             ticket.outcome, ticket.ended_at = result, now
             self._ended.append(ticket)

@@ -26,6 +26,7 @@ class Place:
     """Its events."""
     expires_at: float = math.inf
     """What was checked before it was added holds only until then."""
+    needs_connection: bool = True
     started_at: float = 0.0
     number: int = 0
     locks_awaited: int = 0
@@ -46,6 +47,7 @@ class Scheduler(Generic[P]):
         # The runs that wait only for a slot, by their turns.
         self._startable: dict[int, list[P]] = {}
         self._startable_count = 0
+        self._without_connection: dict[P, None] = {}
         self._tenants = Turns()
         self._destinations: defaultdict[int, Turns] = defaultdict(Turns)
         self._numbers = count(1)
@@ -83,6 +85,12 @@ class Scheduler(Generic[P]):
         """The run that should start, if one may."""
         run = self._fairest() if len(self.running) < self.concurrency else None
         return run if run and now <= run.expires_at else None
+
+    def first_without_connection(self, now: float) -> P | None:
+        """It may pass a `first` that waits for a connection, but leaves that one a slot."""
+        run = next(iter(self._without_connection), None)
+        has_room = len(self.running) + 1 < self.concurrency
+        return run if run and has_room and now <= run.expires_at else None
 
     def start(self, run: P, now: float) -> None:
         if run in self.waiting:
@@ -175,6 +183,8 @@ class Scheduler(Generic[P]):
 
     def _offer(self, run: P) -> None:
         self._startable_count += 1
+        if not run.needs_connection:
+            self._without_connection[run] = None
         if runs := self._startable.get(run.turn):
             insort(runs, run, key=_NUMBER)
             return
@@ -188,6 +198,7 @@ class Scheduler(Generic[P]):
         if run.locks_awaited:
             return
         self._startable_count -= 1
+        self._without_connection.pop(run, None)
         (runs := self._startable[run.turn]).remove(run)
         if not runs:
             del self._startable[run.turn]

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from streams_app.consumer.delivery import Delivery, Run
-from streams_app.consumer.outcome import Outcome
+from streams_app.consumer.outcome import Kind, Outcome
 from streams_app.consumer.scheduler import Place
 
 
@@ -20,7 +20,6 @@ class Ticket(Place):
     run: Run
     server: str
     """The database server that it was planned on. Its outcome counts on no other."""
-    needs_connection: bool = True
     outcome: Outcome | None = None
     ended_at: float = 0.0
     is_reviewed: bool = False
@@ -38,6 +37,11 @@ class Ticket(Place):
         for delivery in run:
             delivery.batch_limit, delivery.dedup_checked = len(run), False
         return Ticket.of(run, self.turn, self.server, math.inf)
+
+    @property
+    def would_be_repeated(self) -> bool:
+        """Its handler has succeeded, and nothing on record says so yet."""
+        return bool(self.outcome and self.outcome.kind is Kind.PROCESSED) and not self.is_recorded
 
     @property
     def result(self) -> Outcome:

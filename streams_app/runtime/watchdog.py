@@ -45,6 +45,8 @@ class LoopWatch:
     def __init__(self) -> None:
         self.task: object = None
         self.stuck_for = 0.0
+        self.busy_for = 0.0
+        """The time since the last look, if the loop has spent it all on other tasks in turn."""
         self._seen_at = 0.0
         self._has_turned = True
 
@@ -52,11 +54,13 @@ class LoopWatch:
         if (loop := event_loop.shared.loop) is None:
             return
         now, task = time.monotonic(), asyncio.current_task(loop)
+        stuck_before = self.stuck_for
         if self._has_turned or task is not self.task:
             self.stuck_for = 0.0
         elif now - self._seen_at < _PUNCTUAL_WITHIN:  # Or this thread was not let run either.
             self.stuck_for += now - self._seen_at
-        self.task, self._seen_at = task, now
+        is_busy = not self._has_turned and self.stuck_for <= stuck_before
+        self.task, self._seen_at, self.busy_for = task, now, is_busy * (now - self._seen_at)
         if self._has_turned:
             self._has_turned = False
             loop.call_soon_threadsafe(setattr, self, "_has_turned", True)
@@ -84,6 +88,8 @@ class Watchdog:
         holders = [call for _, call in on_loop if call.task and call.task is self._loop.task]
         blocker = holders[0] if holders and self._loop.stuck_for else None
         for consumer, call in calls:
+            if call.is_cancelled:  # Thousands may be unwinding before it.
+                call.deadline += self._loop.busy_for
             is_held_up = blocker not in (None, call) and call.submitted_at < call.deadline
             if time.monotonic() > call.deadline and not (call.is_kept_waiting or is_held_up):
                 self._time_out(consumer, call, holds_loop=call is blocker)

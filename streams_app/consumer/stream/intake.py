@@ -76,8 +76,12 @@ class Intake(Source):
         if not (self.claim_is_due and self._claim(max(wanted, 1))):
             self._read(wanted)
         self.in_flight.take(ready := self._in_order()[: demand.events])
-        if self.in_flight.is_full():
-            self._make_room()
+        try:
+            if self.in_flight.is_full():
+                self._make_room()
+        except BaseException:
+            self.in_flight.take_back(ready)
+            raise
         return ready
 
     def _read(self, wanted: int) -> None:

@@ -84,7 +84,7 @@ class Restorer:
             done, due = (
                 bisect_right(missing, at, key=lambda m: m.position) for at in (after, last)
             )
-            self._restore(held, missing[done:due], removed.head)
+            self._restore(held, missing[done:due])
             del missing[:due]
         self._passed[partition] = max(after, last)
         return True
@@ -108,14 +108,23 @@ class Restorer:
         del self._waiting_since[partition]
         return False
 
-    def _restore(self, held: Sequence[Delivery], missing: Sequence[Missing], head: int) -> None:
-        partition, ahead = held[0].entry.partition, iter(list[Delivery]())
-        if holes := [one for one in missing if one.position >= head]:
-            keys = {delivery.key for delivery in self._deliveries(partition, holes)}
-            pending = pending_of_keys(self.reader, held, keys, holes[-1].position)
-            ahead = (delivery for page in pending for delivery in page if delivery.entry.fields)
-        restored = self._deliveries(partition, missing)
-        in_order = heapq.merge(restored, ahead, key=lambda delivery: delivery.position)
+    def _ahead_of(self, held: Sequence[Delivery], missing: Sequence[Missing]) -> Iterator[Delivery]:
+        """The pending entries of their keys. Those may be running, and may be deleted as well."""
+        keys = {delivery.key for delivery in self._deliveries(held[0].entry.partition, missing)}
+        for page in pending_of_keys(self.reader, held, keys, missing[-1].position):
+            deleted = [delivery.entry for delivery in page if not delivery.entry.fields]
+            rebuilt = iter(self.pending_entries(deleted) if deleted else ())
+            for found in page:
+                delivery = found if found.entry.fields else next(rebuilt)
+                delivery.holder = found.holder
+                if delivery.entry.fields and delivery.key in keys:
+                    yield delivery
+
+    def _restore(self, held: Sequence[Delivery], missing: Sequence[Missing]) -> None:
+        if not missing:
+            return
+        restored = self._deliveries(held[0].entry.partition, missing)
+        in_order = heapq.merge(self._ahead_of(held, missing), restored, key=lambda d: d.position)
         count, own = 0, set(held)
         for chunk in chunks.bounded(in_order, lambda delivery: delivery.size, **CHUNK):
             # Entries are also trimmed for being done, which is no news.

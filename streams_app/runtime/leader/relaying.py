@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 
 from streams_app.conf import get_settings
@@ -11,6 +11,7 @@ from streams_app.db.aliases import candidate_aliases, has_writable_outbox, home_
 from streams_app.db.connections import close_connections
 from streams_app.db.loans import borrow
 from streams_app.db.pool import ConnectionPool, Use
+from streams_app.errors import SessionAltered
 from streams_app.outbox.notify import waker
 from streams_app.outbox.relay import Relay
 from streams_app.runtime.leader.housekeeping import Housekeeper
@@ -87,7 +88,8 @@ class Relaying:
         """Do one round, if this process leads. Return whether more is left."""
         if not self.relays[home_alias()].leading:
             return False
-        with borrow(self.pool, home_alias(), Use.HANDLER):
+        more = True
+        with suppress(SessionAltered), borrow(self.pool, home_alias(), Use.HANDLER):
             more = self.housekeeper.run_round(redis_is_full=self._redis_is_full())
         for relay in self.relays.values() if self.housekeeper.has_made_room else ():
             relay.hurry()
