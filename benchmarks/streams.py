@@ -116,7 +116,8 @@ _VARIANTS: dict[str, tuple[Any, dict[str, Any]]] = {
 }
 _CONCURRENCY = {"0.2 s": 1000, "0.5 s": 200, "2 to 20 s": 5000, "tenants": 100, "destinations": 100}
 
-stream.group("g", concurrency=_CONCURRENCY.get(settings.HANDLER))
+if settings.HANDLER in _CONCURRENCY:
+    stream.group("g", concurrency=_CONCURRENCY[settings.HANDLER])
 for one in MANY_STREAMS:
     for name in [*MIXED_TYPES, "began"]:
         one.handler(name, group="g")(handle)

@@ -98,6 +98,10 @@ def dead_destinations(rigs: Rigs) -> Figures:
     fill(rig, "fill_for_hosts", 500, 20)
     with rig.running("ours", *CONSUME, handler="destinations"):
         rig.wait_for_relay()
+        (first,) = rig.run("ours", "publish_steadily", 1)
+        rig.wait_for_effects(1)
+        yield "behind dead", rig.one("DELETE FROM benchmarks_effect RETURNING at") - first
+        rig.database.execute("DELETE FROM streams_app_processedevent")
         committed = rig.run("ours", "publish_steadily", 1500)
         rig.wait_for_effects(1500)
     handled = rig.database.execute("SELECT n, at FROM benchmarks_effect")

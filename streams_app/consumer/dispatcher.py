@@ -26,6 +26,8 @@ FRESH_FOR = 0.5
 """Seconds for which a plan holds. An erasure outwaits that, and other workers wait no longer."""
 SPILLED_AT_ONCE, FAILURES_AT_ONCE = 250, 100
 """So that other outcomes do not wait long for these."""
+TAKEN_AMONG_FAILURES = 16
+"""A failure costs ten times what reading past an event does, so it is begun in small helpings."""
 
 
 class Dispatcher:
@@ -44,14 +46,19 @@ class Dispatcher:
         self.behind_since = math.inf
         """Since when tenants' or destinations' entries have been waiting in Redis."""
         self._has_turns = self._claims_go_first = False
-        self._reach, self._standings = 1, Standings()
+        self._reach, self._standings, self._failure_share = 1, Standings(), 0.0
+
+    @property
+    def _mostly_fails(self) -> bool:
+        return self._failure_share > 0.25
 
     def is_busy(self) -> bool:
         return bool(self.scheduler or self.ended) or self.runners.has_ended()
 
     def room(self) -> int:
         with self.runners.scheduling() as scheduler:
-            return self.pace.room(scheduler.hunger, scheduler.events_waiting)
+            room = self.pace.room(scheduler.hunger, scheduler.events_waiting)
+        return min(room, TAKEN_AMONG_FAILURES * self.pace.batch) if self._mostly_fails else room
 
     # From a source to the scheduler
 
@@ -68,11 +75,8 @@ class Dispatcher:
 
     def take_from(self, source: Source, room: int) -> bool:
         """Read, order, plan and schedule. Return whether any event was ready."""
-        began, runs, reach = (
-            time.monotonic(),
-            list[Run](),
-            self._reach if source is self.entries else 1,
-        )
+        began, runs = time.monotonic(), list[Run]()
+        reach = self._reach if source is self.entries else 1
         taken = source.take(
             Demand(min(room * reach, MOST_AT_ONCE), self.pace.depth, self._load, self._standings)
         )
@@ -141,7 +145,8 @@ class Dispatcher:
         return (time.monotonic() - newest.started_at) / newest.size if newest else 0.0
 
     def is_worth_storing(self) -> bool:
-        return self.pace.is_worth_storing(len(self.scheduler.running), self.newest_age())
+        running = len(self.scheduler.running)
+        return self._mostly_fails or self.pace.is_worth_storing(running, self.newest_age())
 
     def _spill(self) -> bool:
         """Store a slow backlog, since another tenant's event may be behind it."""
@@ -149,7 +154,7 @@ class Dispatcher:
         self.behind_since = min(self.behind_since, now) if is_behind else math.inf
         if now - self.behind_since < BUSY_AFTER or not self.is_worth_storing():
             return False
-        taken = self.entries.take(Demand(SPILLED_AT_ONCE))
+        taken = self.entries.take(Demand(MOST_AT_ONCE if self._mostly_fails else SPILLED_AT_ONCE))
         try:
             self.store(taken)
         finally:
@@ -210,6 +215,7 @@ class Dispatcher:
         outcomes = [self._without(erased, t.result) if erased else t.result for t in tickets]
         for ticket in tickets if self._has_turns else ():
             self._standings.note(ticket.run[0].turn, has_failed=ticket.result.handler_failed)
+            self._failure_share += (ticket.result.handler_failed - self._failure_share) / 100
         for ticket, outcome in zip(tickets, self.gate.review(outcomes), strict=True):
             ticket.outcome, ticket.is_reviewed = outcome, True
 

@@ -14,7 +14,10 @@ _SMALLEST_PAGE, _MOST_REMEMBERED = 4, 10_000
 
 
 def fairest_first(rows: Iterable[Due], load: Mapping[int, int], standings: Standings) -> list[Due]:
-    return in_turn([(standings.turn_for(row.turn), row) for row in rows], load)
+    """Of the rows whose turns are failing, only the first goes before any others."""
+    ranked = in_turn([(standings.turn_for(row.turn), row) for row in rows], load)
+    last = [row for row in ranked if standings.turn_for(row.turn) != row.turn][1:]
+    return sorted(ranked, key=set(last).__contains__)
 
 
 class DueInTurns:
