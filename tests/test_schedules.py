@@ -101,6 +101,20 @@ def test_downtime_is_a_problem_and_ends_with_one_tick(world, admin_client):
     assert f"{coming:%Y-%m-%d %H:%M:%S}" in page.text
 
 
+def test_a_tick_that_a_restore_has_taken_from_the_outbox_runs_again_once(world):
+    seen = recorder(stream := Stream("s"))
+    stream.schedule("t", {"b": "é", "a": 1.5}, every=timedelta(days=7))
+    world.burst()
+    ScheduleState.objects.update(published_through=F("published_through") - 1000 * HOUR)
+    restore = world.back_up()
+    world.burst()
+    restore()
+    world.burst("--no-relay")
+    world.burst()
+    assert [event.id for event in seen] == [seen[0].id] * 2
+    assert not DeadLetter.objects.exists()
+
+
 def test_several_workers_publish_each_tick_once(world):
     seen = recorder(stream := Stream("s"))
     stream.schedule("t", every=0.1)

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,10 @@ class PostgreSQL(Server):
         address = ("-h", HOST, "-p", self.port, "-U", "postgres")
         copy.run(self._programs / "pg_basebackup", "-D", "data", *address, *options)
         return copy
+
+    def dump(self, name: str) -> bytes:
+        command = [self._programs / "pg_dump", "-h", HOST, "-p", str(self.port), "-U", "postgres"]
+        return subprocess.check_output([*command, name])
 
     def replace_with(self, other: "PostgreSQL") -> None:
         """Crash, and come back at the same address with the other's files."""

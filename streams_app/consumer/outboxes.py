@@ -13,6 +13,7 @@ from streams_app.core import chunks, codec
 from streams_app.core.declarations import Group
 from streams_app.core.entries import Entry, to_entry_id
 from streams_app.core.hashing import partition_of
+from streams_app.core.schedules import tick_id
 from streams_app.db import identity
 from streams_app.db.aliases import outbox_aliases
 from streams_app.db.errors import DATABASE_ERRORS
@@ -126,7 +127,7 @@ class Outboxes:
                 cursors = [self.cursor(alias, partition) for alias in aliases]
                 pruned = max((cursor and cursor.pruned_through) or 0 for cursor in cursors)
                 here = [delivery for delivery in missing if delivery.entry.partition == partition]
-                gone.update(d for d in here if d.position > pruned)
+                gone.update(d for d in here if d.position > pruned and not _is_tick(d))
         return gone, void
 
     def _outside_layout(self, alias: str, unrecorded: Sequence[Delivery]) -> Iterator[Delivery]:
@@ -146,3 +147,9 @@ class Outboxes:
                 or delivery.position <= layout[1]
             ):
                 yield delivery
+
+
+def _is_tick(delivery: Delivery) -> bool:
+    """It tells only of the time, which no restore takes back."""
+    message = delivery.message
+    return message is not None and message.id == tick_id(delivery.group.stream.name, message)

@@ -1,5 +1,6 @@
 """When a recurring event is due."""
 
+import uuid
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from zoneinfo import ZoneInfo
@@ -9,7 +10,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
 
 from streams_app.core import clock
-from streams_app.core.hashing import hash64
+from streams_app.core.hashing import hash64, hash128
+from streams_app.core.message import Message
 
 SHORTEST_PERIOD = 0.1
 _NICKNAMES = {
@@ -89,3 +91,9 @@ def clean_zone(zone: object) -> tzinfo | None:
         raise ImproperlyConfigured(
             f'tz={zone!r} is not the name of a time zone, such as "Europe/Berlin".'
         ) from None
+
+
+def tick_id(stream: str, message: Message) -> str:
+    """The same whoever publishes it: old and new workers in a deploy, or one after a restore."""
+    digest = hash128(f"{stream} {message.type} {message.time} {message.data}".encode())
+    return str(uuid.UUID(digest, version=4))

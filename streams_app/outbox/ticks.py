@@ -1,13 +1,11 @@
 """Publish the ticks of schedules."""
 
 import json
-import uuid
 from collections.abc import Iterator
 
 from streams_app.core.declarations import registry
-from streams_app.core.hashing import hash128
 from streams_app.core.message import Message
-from streams_app.core.schedules import Schedule
+from streams_app.core.schedules import Schedule, tick_id
 from streams_app.db import schedules
 from streams_app.db.aliases import home_alias
 from streams_app.db.transactions import guarded_transaction
@@ -19,10 +17,8 @@ def messages(schedule: Schedule, tick: int) -> Iterator[Message]:
     """Each has a key to itself, so a run that fails holds up no later one."""
     for data in map(json.loads, schedule.payloads):
         message, _ = to_message(registry.streams[schedule.stream], Draft(schedule.type, data))
-        # While a deploy changes the expression, old and new workers may both have this tick.
-        digest = hash128(f"{schedule.stream} {schedule.type} {tick} {message.data}".encode())
-        own = str(uuid.UUID(digest, version=4))
-        yield message._replace(id=own, key=own, business_id=own, time=tick)
+        own = tick_id(schedule.stream, message := message._replace(time=tick))
+        yield message._replace(id=own, key=own, business_id=own)
 
 
 def publish(schedule: Schedule, tick: int) -> bool:

@@ -138,6 +138,8 @@ def run(
         system.allow(0)
         _come_to_rest(system)
         violations, recoveries, committed = _judge(system), _recoveries(system), system.committed()
+        if any(violations.values()) and not sabotage:
+            (folder / "database.sql").write_bytes(postgres.dump("chaos"))
     if only_crashes:
         violations["signalled twice"] = checker.signalled_twice(system.signals)
         # A rewind mends it, but only a checkpoint that was not on the disk needs one.
