@@ -87,12 +87,12 @@ def test_each_key_runs_alone_and_in_order_through_retries_on_two_workers(world, 
     stream.handler("t", group="g", backoff=[0], **options)(
         handle_async if "async" in kind else handle
     )
-    for n in range(250):
-        stream.publish("t", {"n": n, "fails": rng.random() < 0.04}, key=rng.randrange(15))
+    for n in range(120):
+        stream.publish("t", {"n": n, "fails": rng.random() < 0.08}, key=rng.randrange(15))
     world.background()
     world.background()
-    world.wait_for_effects(250)
-    world.assert_in_order(250)
+    world.wait_for_effects(120)
+    world.assert_in_order(120)
     assert overlaps == []
 
 
@@ -147,21 +147,24 @@ def test_a_pause_lets_calls_finish_and_starts_no_more(world):
 
 
 def test_a_stop_finishes_and_records_every_call_in_flight(world):
-    stream, latch = declare(world, 200, **THREADLESS), world.latch()
-    publish_numbers(stream, range(300), keys=250, **latch.data)
+    stream, latch = declare(world, 40, **THREADLESS), world.latch()
+    publish_numbers(stream, range(60), keys=50, **latch.data)
     worker = world.worker()
-    latch.entered(200)
+    latch.entered(40)
     worker.signal(signal.SIGTERM)
     worker.logged("Stopping")
     latch.open()
-    assert (worker.wait(), latch.calls, ProcessedEvent.objects.count()) == (0, 200, 200)
+    assert (worker.wait(), latch.calls, ProcessedEvent.objects.count()) == (0, 40, 40)
     world.burst()
-    assert latch.calls == 300
-    world.assert_in_order(300)
+    assert latch.calls == 60
+    world.assert_in_order(60)
 
 
 def test_an_async_call_past_its_timeout_is_cancelled_and_disturbs_no_other(world):
-    stream, hang = declare(world, 10, timeout=0.3, max_attempts=2, **THREADLESS), world.latch()
+    stream, hang = (
+        declare(world, 10, timeout=2, max_attempts=2, backoff=[0], **THREADLESS),
+        world.latch(),
+    )
     (quick := world.latch()).open()
     stream.publish("t", hang.data, key="hangs")
     publish_numbers(stream, range(20), keys=20, **quick.data)

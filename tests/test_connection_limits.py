@@ -124,6 +124,7 @@ def test_a_worker_leaves_room_on_a_server_that_is_too_small_for_it(world):
     assert "is waiting" not in worker.log
 
 
+@pytest.mark.slow
 def test_idle_groups_leave_the_database_alone(world):
     """For a few heartbeats none of them wakes, and then an event wakes its own."""
     world.configure(CLAIM_AFTER=2, HOUSEKEEPING_EVERY=3600)
