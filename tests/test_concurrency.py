@@ -255,11 +255,12 @@ def test_a_bad_concurrency_fails_at_start_up(bad):
 
 
 @on_postgres
-def test_a_call_that_outlasts_its_database_server_is_not_recorded_on_the_next(
-    world, database_server
+@pytest.mark.parametrize("function", ["await_the_latch", "wait_for_the_latch"])
+def test_a_call_that_outlasts_its_database_server_writes_nothing_on_the_next(
+    world, database_server, function
 ):
-    """That server may have lost an earlier event of the key, which must then run first."""
-    stream, latch = declare(world, 5, **THREADLESS), world.latch()
+    """That server may have lost the event, or an earlier one that must then run first."""
+    stream, latch = declare(world, 5, atomic=False, function=function), world.latch()
     publish_numbers(stream, range(2), **latch.data)
     worker = world.worker()
     latch.entered()
@@ -269,7 +270,8 @@ def test_a_call_that_outlasts_its_database_server_is_not_recorded_on_the_next(
     wait_for(lambda: re.search("Group s/g on .* is working again", worker.log))
     latch.open()
     wait_for(lambda: ProcessedEvent.objects.count() == 2)
-    assert (world.effects(), set(world.effects(column="attempt"))) == ([0, 0, 1], {1})
+    assert (world.effects(), set(world.effects(column="attempt"))) == ([0, 1], {1})
+    assert latch.calls == 3
 
 
 def test_a_trim_does_not_let_an_event_pass_a_running_one_of_its_key(world):

@@ -58,10 +58,17 @@ class Scheduling(RuleBasedStateMachine):
     def some_running(self, choice):
         return self.running[choice % len(self.running)]
 
-    @rule(keys=KEYS, turn=TURNS)
-    def add(self, keys, turn):
-        self.unfinished.append(run := Place(keys, turn, len(keys), self.now + 3))
+    @rule(keys=KEYS, turn=TURNS, needs_connection=st.booleans())
+    def add(self, keys, turn, needs_connection):
+        self.unfinished.append(run := Place(keys, turn, len(keys), self.now + 3, needs_connection))
         self.scheduler.add(run)
+
+    @rule()
+    def start_with_no_connection(self):
+        if run := self.scheduler.first_without_connection(self.now):
+            self.scheduler.start(run, self.now)
+            self.note_start(run)
+            assert not run.needs_connection and len(self.running) < self.scheduler.concurrency
 
     @rule()
     def start(self):

@@ -67,8 +67,8 @@ class PostgreSQL(Server):
         return copy
 
     def dump(self, name: str) -> bytes:
-        command = [self._programs / "pg_dump", "-h", HOST, "-p", str(self.port), "-U", "postgres"]
-        return subprocess.check_output([*command, name])
+        address = ("-h", HOST, "-p", str(self.port), "-U", "postgres")
+        return subprocess.check_output([self._programs / "pg_dump", *address, name])
 
     def replace_with(self, other: "PostgreSQL") -> None:
         """Crash, and come back at the same address with the other's files."""

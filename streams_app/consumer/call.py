@@ -43,12 +43,15 @@ class Call:
     has_reached_loop = is_cancelled = abandoned = False
     let_thread_go: Callable[[], None] | None = None
 
-    def __init__(self, run: Run, loan: Loan | None, *, is_on_dead: bool = False) -> None:
+    def __init__(
+        self, run: Run, loan: Loan | None, server: str = "", *, is_on_dead: bool = False
+    ) -> None:
         """With no `loan`, it has a thread and connections only while it runs sync code."""
         assert run[0].handler is not None
         self.run = run
         self.handler = run[0].handler
         self.loan = loan
+        self.server = server
         self.is_threadless = loan is None
         self.thread = threading.current_thread() if loan else None
         self.is_on_dead = is_on_dead
@@ -70,6 +73,11 @@ class Call:
         finally:
             self.deadline += time.monotonic() - began
             self.is_kept_waiting = False
+
+    def borrow(self, loan: Loan) -> None:
+        """Take connections from it on demand, but only to the server that the call began on."""
+        self.loan, loan.while_waiting = loan, self.kept_waiting
+        loan.servers = {self.run[0].group.options.using: self.server}
 
     def timeout_error(self) -> HandlerTimeout:
         return HandlerTimeout(

@@ -141,18 +141,22 @@ class Executor:
         if call.run[0].applies_anyway:  # Dedup could not keep it from running again.
             queues.resolve(call.run)
 
-    def call(self, run: Run) -> Result:
+    def call(self, run: Run, server: str) -> Result:
         """With no transaction."""
         started = time.perf_counter()
         try:
-            call = Call(run, self.loan)
+            call = Call(run, self.loan, server)
             self.caller.call(call, partial(call.invoke, call.handler.function, call.argument), None)
         except UserCodeFailed as failed:
             return _failed(run, failed.error)
         return _processed(run, started)
 
     def launch(
-        self, run: Run, helpers: Helpers, ended: Callable[[Result | BaseException], object]
+        self,
+        run: Run,
+        server: str,
+        helpers: Helpers,
+        ended: Callable[[Result | BaseException], object],
     ) -> None:
         """With no transaction and no thread. `ended` is called, unless it is abandoned."""
         started = time.perf_counter()
@@ -164,7 +168,7 @@ class Executor:
                 ended(error or _processed(run, started))
 
         try:
-            self.caller.launch(Call(run, None), helpers, tell)
+            self.caller.launch(Call(run, None, server), helpers, tell)
         except UserCodeFailed as failed:
             tell(failed)
 

@@ -220,11 +220,12 @@ class Runners:
         return heir.run
 
     def _call(self, me: _Runner) -> None:
-        assert me.ticket is not None
-        if self.helpers and self._needs_no_thread(me.ticket.run):
-            me.executor.launch(me.ticket.run, self.helpers, partial(self._end, me.ticket))
+        ticket = me.ticket
+        assert ticket is not None
+        if self.helpers and self._needs_no_thread(ticket.run):
+            me.executor.launch(ticket.run, ticket.server, self.helpers, partial(self._end, ticket))
         else:
-            self._end(me.ticket, me.executor.call(me.ticket.run))
+            self._end(ticket, me.executor.call(ticket.run, ticket.server))
         me.ticket = None
 
     def _end(self, ticket: Ticket | None, result: Result | BaseException | None) -> Ticket | None:

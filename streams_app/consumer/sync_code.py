@@ -73,10 +73,8 @@ class SyncCode(Executor):
             raise Abandoned
         if self._jobs is None:
             spare = self.helpers.spare_loans
-            loan = self.call.loan = self.call.loan or (
-                spare.pop() if spare else Loan(self.helpers.pool)
-            )
-            loan.while_waiting = self.call.kept_waiting
+            loan = self.call.loan or (spare.pop() if spare else Loan(self.helpers.pool))
+            self.call.borrow(loan)
             (waiting := ExitStack()).enter_context(self.call.kept_waiting())
             self._jobs = SimpleQueue()
             self.helpers.run(partial(self._serve, self._jobs, loan, waiting))

@@ -233,7 +233,8 @@ class Caller:
 
         loan = call.loan
         assert loan is not None
-        loan.was_cut, loan.while_waiting = False, call.kept_waiting
+        loan.was_cut = False
+        call.borrow(loan)
         try:
             try:
                 self.calls.begin(call)

@@ -29,17 +29,16 @@ def token_of(alias: str) -> str:
 
 
 def server_of(alias: str) -> str:
-    connection = connections[alias]
-    return short_hash(fetch_hot(connection, f"SELECT {dialect_of(connection).server}")[0][0])
+    return _read_server(connections[alias])
 
 
 def _read_server(connection: Any) -> str:
-    return server_of(connection.alias)
+    return short_hash(fetch_hot(connection, f"SELECT {dialect_of(connection).server}")[0][0])
 
 
-def session_server(alias: str) -> str:
+def session_server(connection: Any) -> str:
     """The same as `server_of`, asked once for each session."""
-    return once_per_session(connections[alias], _read_server)
+    return once_per_session(connection, _read_server)
 
 
 def require_server(alias: str, server: str) -> None:
@@ -47,7 +46,7 @@ def require_server(alias: str, server: str) -> None:
 
     That may have lost earlier events, and an outcome there would get ahead of them.
     """
-    if session_server(alias) != server:
+    if session_server(connections[alias]) != server:
         raise GroupChanged
 
 

@@ -8,18 +8,23 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from django.db import connections
+from django.db import OperationalError, connections
 
 from streams_app.db import leftovers
 from streams_app.db.connections import close
 from streams_app.db.dialects import DIALECTS
 from streams_app.db.errors import DATABASE_ERRORS, is_lock_error
+from streams_app.db.identity import session_server
 from streams_app.db.pool import ConnectionPool, Slot, Use, new_connection
 from streams_app.errors import SessionAltered
 
 logger = logging.getLogger("streams_app")
 
 _CHECK_IF_IDLE_FOR = 0.5
+_OTHER_SERVER = (
+    "The database server has restarted since this call began, and may have lost its event or "
+    "earlier ones. The event will run again if it is still there."
+)
 
 
 @contextmanager
@@ -58,6 +63,8 @@ class Loan:
     def __init__(self, pool: ConnectionPool | None) -> None:
         self.pool = pool
         self.while_waiting: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.servers: Mapping[str, str] = {}
+        """By alias, the only ones that it may connect to on demand."""
         self.was_cut = False
         """A connection that was taken on demand could not be opened, or has been lost."""
         self._slots: list[Slot] = []
@@ -146,6 +153,8 @@ class Loan:
             lender.ensure_connection()
             if lender.vendor in DIALECTS:
                 leftovers.remember_settings(lender)
+            if (server := self.servers.get(lender.alias)) and server != session_server(lender):
+                raise OperationalError(_OTHER_SERVER)
         except DATABASE_ERRORS:
             self.was_cut = True
             raise

@@ -126,7 +126,7 @@ class _InThisThread:
         runners = Runners(1, completer, self, None, self.gate.take_start, noop)
         self.dispatcher = Dispatcher(Planner(group, Outboxes(group)), self.gate, runners)
         self.dispatcher.claims = self.claims = Claims(group, "test", _NothingPending())
-        self.dispatcher.server = identity.session_server(alias)
+        self.dispatcher.server = identity.session_server(connections[alias])
 
     def run(self, job: Callable[[], object]) -> None:
         self._jobs.append(job)

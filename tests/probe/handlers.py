@@ -8,7 +8,7 @@ import signal
 import tempfile
 import time
 
-from asgiref.sync import sync_to_async
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection
 
 from streams_app import Reject, Snooze
@@ -94,6 +94,11 @@ async def await_the_latch(event, group, using):
         os.kill(os.getpid(), signal.SIGKILL)
     own = {"n": data["n"], "attempt": event.attempt, "pid": os.getpid()}
     await Effect.objects.acreate(group=group, key=event.key, **own)
+
+
+def wait_for_the_latch(event, group, using):
+    """Its first query comes after that."""
+    async_to_sync(await_the_latch)(event, group, using)
 
 
 async def await_after_a_query_that_hangs(event, group, using):
