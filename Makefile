@@ -4,8 +4,8 @@ PYTEST := $(BIN)/pytest -q -n 3 --dist worksteal
 # The tests start hundreds of processes, and each would compile the app again.
 unexport PYTHONDONTWRITEBYTECODE
 # What has SQL or locking of its own on SQLite. `make test-all` runs the whole suite there.
-ON_SQLITE := backfill bulk_tracking consuming dedup publishing testing_helpers tracked_values \
-	tracking twins upgrade
+ON_SQLITE := backfill bulk_tracking consuming dedup publishing release_connection testing_helpers \
+	tracked_values tracking twins upgrade
 
 .PHONY: demo test lint test-all sweep chaos chaos-long bench
 

@@ -1,5 +1,6 @@
 """The public face of a stream: publish to it, track models on it, and handle its events."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields as dataclass_fields
@@ -95,6 +96,11 @@ def _require_field_or_function(given: Any, what: str) -> None:
         given is None or _is_names([given]) or (callable(given) and not is_async(given)),
         f"{what} must be the name of a data field, or a function that is not async, not {given!r}.",
     )
+    if inspect.isfunction(given):
+        try:
+            inspect.signature(given).bind(None)
+        except TypeError:
+            raise ImproperlyConfigured(f"{what} must take one argument, the event.") from None
 
 
 class Stream:

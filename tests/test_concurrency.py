@@ -274,6 +274,7 @@ def test_a_call_that_outlasts_its_database_server_writes_nothing_on_the_next(
     assert latch.calls == 3
 
 
+@several_writers
 def test_a_trim_does_not_let_an_event_pass_a_running_one_of_its_key(world):
     stream, started, done = Stream("s"), [], []
     latches = {"a1": threading.Event(), "b1": threading.Event()}

@@ -257,6 +257,13 @@ def test_concurrent_calls_keep_to_each_destinations_rate(world):
     assert all(times[-1] - times[0] > 0.9 for times in starts.values())
 
 
+def test_a_destination_function_that_fails_is_named_once(streams, caplog):
+    Service(destination=lambda event: 1 / 0)
+    publish(3)
+    assert len(streams.drain().processed) == 3
+    assert caplog.text.count("Service.handle raised ZeroDivisionError") == 1
+
+
 def test_a_batch_has_one_destination(streams):
     service = Service(destination="host", batch=10)
     for host in "abab":
@@ -273,6 +280,11 @@ async def _async_selector(event):
 def test_a_bad_destination_fails_at_start_up(bad):
     with pytest.raises(ImproperlyConfigured, match="destination must be the name of a data field"):
         Stream("s").handler("t", group="g", destination=bad)
+
+
+def test_a_destination_function_must_take_the_event():
+    with pytest.raises(ImproperlyConfigured, match="destination must take one argument"):
+        Stream("s").handler("t", group="g", destination=lambda: 1)
 
 
 def test_a_typed_handlers_destination_must_be_one_of_its_fields():

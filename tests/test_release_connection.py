@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 
 import pytest
 from asgiref.sync import sync_to_async
@@ -189,3 +190,21 @@ def test_outcomes_are_recorded_while_handlers_hold_every_connection(world):
     latch.entered()
     publish_numbers(Stream("s"), range(5))
     wait_for(lambda: ProcessedEvent.objects.count() == 5)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_handler_with_no_transaction_can_make_its_own(world, is_async):
+    def write(event):
+        with transaction.atomic():
+            Effect.objects.get_or_create(group="g", n=event.data["n"])
+        with suppress(ValueError), transaction.atomic():
+            Effect.objects.all().delete()
+            raise ValueError
+
+    async def write_later(event):
+        await sync_to_async(write)(event)
+
+    declare()(write_later if is_async else write)
+    publish_numbers(Stream("s"), range(3))
+    world.burst()
+    assert world.effects() == [0, 1, 2]

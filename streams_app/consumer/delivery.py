@@ -1,6 +1,8 @@
 """One entry on its way through one group."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from django.utils.functional import cached_property
@@ -20,6 +22,8 @@ from streams_app.db.dialect import DedupRow
 from streams_app.errors import InvalidEvent
 from streams_app.event import Event
 from streams_app.models import StoredEvent
+
+logger = logging.getLogger("streams_app")
 
 
 class Delivery:
@@ -252,6 +256,7 @@ class Delivery:
             return "" if value is None else printable(str(value).strip())
         except BaseException as error:
             reraise_interruption(error)
+            _warn_of_destination(self.handler and self.handler.name, type(error).__name__)
             return ""
 
     @property
@@ -267,6 +272,12 @@ class Delivery:
     def turn(self) -> int:
         stored = self.row and self.row.turn
         return stored or turn_of(self.tenant, self.named_destination)
+
+
+@cache
+def _warn_of_destination(handler: str, error: str) -> None:
+    text = "The destination function of %s raised %s, so such events run with no destination."
+    logger.warning(text, handler, error)
 
 
 def queue_of(group: Group, name: str) -> int:

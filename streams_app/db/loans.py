@@ -49,6 +49,15 @@ def _forget_session(connection: Any) -> None:
     connection.connection = session
 
 
+def _copy_what_connecting_sets(lender: Any, stand_in: Any) -> None:
+    """Such as SQLite's `transaction_mode`, and what a receiver of `connection_created` adds."""
+    stand_in.execute_wrappers[:0] = lender.execute_wrappers
+    for name, value in vars(lender).items():
+        # The class has cached properties, and those belong to their own object.
+        if not hasattr(type(lender), name):
+            vars(stand_in).setdefault(name, value)
+
+
 def _noting(make: Callable[..., Any], made: WeakSet[Any]) -> Callable[..., Any]:
     def make_and_note(*arguments: Any, **options: Any) -> Any:
         made.add(cursor := make(*arguments, **options))
@@ -160,8 +169,9 @@ class Loan:
             raise
         stand_in.connection, stand_in.autocommit = lender.connection, lender.autocommit
         stand_in.closed_in_transaction = stand_in.needs_rollback = stand_in.errors_occurred = False
-        if not stand_in.streams_was_lent:  # A receiver of `connection_created` may have added some.
-            stand_in.execute_wrappers[:0], stand_in.streams_was_lent = lender.execute_wrappers, True
+        if not stand_in.streams_was_lent:
+            stand_in.streams_was_lent = True
+            _copy_what_connecting_sets(lender, stand_in)
 
     def _close_if_spoilt(self, stand_in: Any) -> None:
         """Otherwise the slot keeps the session open."""

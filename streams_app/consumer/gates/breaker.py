@@ -185,7 +185,7 @@ class _Review:
             self._count(own, outcome, probe=is_probe(first))
             if shared:
                 self._count_among_all(shared, outcome, probe=is_shared_probe)
-        detail = f"waits for its handler's breaker, after {failure.summary}"
+        detail = f"waits for its breaker, after {failure.summary}"
         # With `on_dead`, probes use attempts. Otherwise bad events could keep it open for ever.
         if own.opened_at and not (first.handler.on_dead and is_probe(first)):
             reason = Reason.PROBED if is_probe(first) else Reason.BREAKER

@@ -84,7 +84,7 @@ class Gate:
         if not found or (state := found.get(states.of_destination(first))) is None:
             return None
         if self.breakers and state.opened_at and not breaker.is_probe(first):
-            return parked(run, "waits for its handler's breaker", Reason.BREAKER)
+            return parked(run, "waits for its breaker", Reason.BREAKER)
         jumps_the_queue = state.rate_holds and first.handler in self.rates and not first.row
         return parked(run, _FOR_THE_RATE, Reason.RATE) if jumps_the_queue else None
 
