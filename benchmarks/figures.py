@@ -151,12 +151,22 @@ SINGLE = {
 }
 PANELS = {
     **{
-        f"One worker thread, {label}: events a second": {
-            f"{setting} {name}": shown
-            for name, shown in CONSUMERS.items()
-            if name not in ("bare", "celery_gevent")
+        f"{label}: events a second": {
+            f"{setting} {name}": CONSUMERS[name] for name in names.split()
         }
-        for setting, label in (("fast", "fast disk"), ("slow", "1 ms commits"))
+        for setting, label, names in (
+            ("calls", "1,000 calls of 0.2 s at once", "ours taskiq faststream celery_gevent"),
+            (
+                "threads",
+                "One insert, 1 ms commits, best concurrency",
+                "ours pgqueuer dramatiq taskiq",
+            ),
+            (
+                "fast",
+                "One insert, one thread, fast disk",
+                "ours pgqueuer dramatiq taskiq faststream celery dbos",
+            ),
+        )
     },
     "One save(): milliseconds, and less is better": {
         "plain save": "untracked",
