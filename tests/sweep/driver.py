@@ -1,6 +1,6 @@
 """The process under test: the real relay and consumers, taking turns in one thread.
 
-Its monotonic clock moves only between turns, so a script makes the same round trips every time.
+Its monotonic clocks move only between turns, so a script makes the same round trips every time.
 """
 
 import asyncio
@@ -99,7 +99,7 @@ class Driver:
     def __init__(self, scenario, round_trips, has_struck):
         self.scenario, self.trips, self.has_struck = scenario, round_trips, has_struck
         self.is_mended, self._is_finishing, self._now = False, False, 1000.0
-        time.monotonic = lambda: self._now
+        time.monotonic = time.perf_counter = lambda: self._now
         self.stream = Stream("s")
         options = {"backoff": [3600], **scenario.handler}
         handler = self._handle_async if scenario.is_async else self._handle
