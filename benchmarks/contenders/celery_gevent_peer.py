@@ -35,4 +35,6 @@ def fill_calls(count: int) -> None:
 def make_calls() -> None:
     for _ in range(calls.CONNECTIONS):
         _connections.put(psycopg.connect(calls.address(), autocommit=True))
+    # Each greenlet acknowledges on a connection of its own, and the default allows too few.
+    app.conf.broker_transport_options = {"max_connections": 2 * calls.AT_ONCE}
     app.worker_main(["worker", "--pool", "gevent", "--concurrency", str(calls.AT_ONCE), *QUIET])

@@ -71,7 +71,9 @@ def _check(database, promise, report):
     query = "SELECT type FROM streams_app_outboxevent WHERE business_id = ANY(%s)"
     types = [kind for (kind,) in database.execute(query, [list(lost)])]
     holes = sum(kind in (promise.audited_types or [kind]) for kind in types)
-    if promise.may_skip:  # Only the audit can tell a lost event from one that a later one replaced.
+    # Only the audit can tell a lost event from one that a later one replaced, or miss the dedup
+    # row of an effect that had no transaction.
+    if promise.may_skip or promise.may_repeat != "FALSE":
         holes = max(holes, report["holes"])
         found["lost"] = max(found["lost"], holes)
     expected = {"dead": len(dead), "holes": holes}
