@@ -73,6 +73,7 @@ def test_a_long_handler_that_fails_after_it_was_copied_uses_its_attempt(world, l
     assert (world.effects(), latch.calls, DeadLetter.objects.count()) == (list(range(50)), 1, 1)
 
 
+@pytest.mark.slow
 def test_a_backlog_is_stored_behind_a_dead_workers_entries(world, little_room):
     stream = world.declare()
     publish_numbers(stream, range(200), keys=40)

@@ -108,12 +108,12 @@ def test_a_concurrency_that_the_connections_cannot_serve_is_named_at_start_up(wo
 
 def test_a_worker_leaves_room_on_a_server_that_is_too_small_for_it(world):
     run_sql(
-        "CREATE ROLE limited LOGIN CONNECTION LIMIT 15",
-        "GRANT ALL ON ALL TABLES IN SCHEMA public TO limited",
+        "CREATE ROLE few_connections LOGIN CONNECTION LIMIT 15",
+        "GRANT ALL ON ALL TABLES IN SCHEMA public TO few_connections",
     )
     stream, latch = world.declare(), world.latch()
     publish_numbers(stream, range(300), keys=300, **latch.data)
-    worker = world.worker("--threads", 256, DATABASES=databases(USER="limited"))
+    worker = world.worker("--threads", 256, DATABASES=databases(USER="few_connections"))
     latch.entered(9)
     assert "at most 9 of its handlers" in worker.log and "raise its max_connections" in worker.log
     publish_numbers(stream, [300])

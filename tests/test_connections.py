@@ -27,6 +27,7 @@ def assert_the_main_job_runs(world):
     assert '"fails": 1' in world.command("stream_tail", "s", "-n", 1)
 
 
+@pytest.mark.slow
 def test_a_unix_socket_and_url_options_that_would_break_replies(world):
     with RedisServer("--unixsocket", "redis.sock") as server:
         options = "db=2&protocol=3&decode_responses=True&socket_timeout=0.001"

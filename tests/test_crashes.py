@@ -78,6 +78,7 @@ def test_in_a_burst_a_handler_past_its_timeout_ends_the_process_and_uses_an_atte
     assert (world.effects(), world.effects("on_dead", "type")) == ([], ["HandlerTimeout"])
 
 
+@pytest.mark.slow
 def test_a_handler_that_hangs_inside_the_log_still_ends_the_process(world):
     world.declare(timeout=0.5).publish("t", {"holds_the_log": True, **world.latch().data})
     assert world.worker("--burst").wait() == 70

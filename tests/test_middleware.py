@@ -187,6 +187,7 @@ def test_an_outbox_in_each_tenants_schema_fails_the_check(settings):
 
 @on_postgres
 @committing
+@pytest.mark.slow
 def test_the_django_tenants_recipe(world, database_server):
     (world.folder / "recipe.py").write_text(
         manual.python_under("docs/context.md", "django-tenants")

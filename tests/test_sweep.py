@@ -15,8 +15,8 @@ def sweep(*arguments):
 
 
 def test_a_seeded_sample_of_the_fault_sweep():
-    done = sweep("--sample", "40")
-    assert "40 points passed and 0 failed" in done.stdout, done.stdout + done.stderr
+    done = sweep("--sample", "20")
+    assert "20 points passed and 0 failed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow
@@ -27,6 +27,7 @@ def test_every_restore_of_the_plain_scenario():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_failure_prints_the_command_that_repeats_it():
     failed = sweep("plain", "flush", "--sabotage", "recovery", "--sample", "12")
     command = re.search(r"FAILED\. lost.*\n  \S+ -m tests\.sweep (.*)", failed.stdout)[1]

@@ -188,6 +188,7 @@ def test_the_manuals_example(monkeypatch, capsys):
 
 @pytest.mark.once
 @pytest.mark.django_db(transaction=True, databases="__all__")
+@pytest.mark.slow
 def test_a_rolling_deploy_from_version_1_to_2(world):
     def release(version):
         return {"TEST_IMPORT": "tests.probe.versions", "TEST_VERSION": str(version)}

@@ -13,6 +13,7 @@ from tests.world import on_postgres, publish_numbers, several_writers
 from tools.processes import free_port, wait_for
 
 
+@pytest.mark.slow
 def test_four_workers_racing_on_one_business_id_apply_it_once(world):
     stream, latch = world.declare(), world.latch()
     workers = [world.worker() for _ in range(4)]
