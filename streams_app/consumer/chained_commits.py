@@ -25,11 +25,11 @@ class ChainedCommits:
         self, connection: Any, block: ExitStack, following: Callable[[], Run | None]
     ) -> bool:
         """`block` is the open `atomic`. Return False if the commit is left to its end."""
-        if not may_commit_directly() or (run := following()) is None:
+        if not may_commit_directly(connection) or (run := following()) is None:
             return False
         result = dialect_of(connection).commit_and_chain(connection, dedup.ahead(run[0]))
         if result is Chain.BEGUN:
-            connection.run_on_commit = []
+            connection.run_on_commit.pop()  # The one hook, which is ours.
             self._begun = (run, block.pop_all(), connection)
         elif result is Chain.NOT_BEGUN:
             connection.set_rollback(True)

@@ -167,7 +167,8 @@ class Consumer:
     def _is_work_owed(self) -> bool:
         now = time.monotonic()
         is_soon = self._next_start <= BURST_WAITS_FOR_RATE or now < self.claims.checks_pel_until
-        return is_soon or self._holds_any() or self.claims.is_behind or self.intake.stands_aside
+        is_soon = is_soon or self.intake.aside.is_in_force()
+        return is_soon or self._holds_any() or self.claims.is_behind
 
     def _holds_any(self) -> bool:
         return self.dispatcher.is_busy() or bool(self.intake.in_flight) or bool(self.claims)

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from django.conf import settings
 
@@ -38,8 +39,17 @@ _unhandled: defaultdict[str, set[str]] = defaultdict(set)
 
 print_plainly: Callable[[list[str]], None] | None = None
 """Set while the log is our own console. A log record costs 3% of a quick handler's time."""
-observers: list[Callable[[Outcome], None]] = []
-"""Our own listeners. Unlike a signal's receivers, they are known to leave the database alone."""
+_observers: list[Callable[[Outcome], None]] = []
+
+
+@contextmanager
+def observed_by(observer: Callable[[Outcome], None]) -> Iterator[None]:
+    """For our own listeners. Unlike a signal's receivers, they leave the database alone."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
 
 
 def runs_user_code() -> bool:
@@ -56,7 +66,7 @@ def report(outcome: Outcome) -> None:
     if outcome.kind is Kind.SKIPPED:
         _count_unhandled(deliveries)
     _log(outcome)
-    for observer in observers:
+    for observer in _observers:
         observer(outcome)
     if SIGNALS[outcome.kind].receivers:
         for delivery in deliveries:

@@ -11,7 +11,7 @@ from contextvars import Context
 from typing import Any, NamedTuple
 
 from django.core.cache import caches
-from django.db import OperationalError, connections, transaction
+from django.db import OperationalError, ProgrammingError, connections, transaction
 
 from streams_app.consumer import event_loop
 from streams_app.consumer.call import Call, Calls, UserCodeFailed
@@ -93,17 +93,24 @@ def _base_context(alias: str) -> Context:
     return base
 
 
-def _require_committable(connection: Any, call: Call, writes: OwnWrites, *, nested: bool) -> None:
+def _are_intact(connection: Any, writes: OwnWrites) -> bool:
+    """Where an error leaves the transaction usable, the first look needs no settings put back."""
+    if connection.vendor == "mysql":
+        with suppress(ProgrammingError):
+            if writes.are_intact():
+                return True
+    leftovers.put_settings_back(connection)
+    return bool(writes.are_intact())
+
+
+def _require_committable(connection: Any, call: Call, writes: OwnWrites) -> None:
     if transaction_is_doomed(connection):
         raise NotCommitted(_CANNOT_COMMIT)
-    if dialect_of(connection).is_in_transaction(connection) is False:
+    if (dialect := dialect_of(connection)).is_in_transaction(connection) is False:
         raise NotCommitted("The handler ended its own transaction with COMMIT or ROLLBACK.")
-    if connection.errors_occurred or dialect_of(connection).may_have_begun_anew(connection):
-        leftovers.put_settings_back(connection)
-        if not writes.are_intact():
-            raise NotCommitted("The transaction was rolled back in the middle of the handler.")
-    if nested:
-        dialect_of(connection).check_constraints(connection)
+    is_in_doubt = connection.errors_occurred or dialect.may_have_begun_anew(connection)
+    if is_in_doubt and not _are_intact(connection, writes):
+        raise NotCommitted("The transaction was rolled back in the middle of the handler.")
     if call.abandoned:
         raise Abandoned
 
@@ -182,7 +189,8 @@ class Caller:
 
     def _in_transaction(self, call: Call, function: Callable[[], None], writes: OwnWrites) -> None:
         connection: Any = connections[self.alias]
-        nested, committed = connection.in_atomic_block and not writes.begun, list[None]()
+        nested, committed = len(connection.atomic_blocks) > bool(writes.begun), list[None]()
+        hooks = len(connection.run_on_commit) + 1  # A test's, and ours.
         session, closed_by_user, before_hooks = None, False, None
         connection.close_if_unusable_or_obsolete = _keep_open
 
@@ -203,12 +211,14 @@ class Caller:
             is_last = len(connection.atomic_blocks) == depth
             with open_block.pop_all() if is_last else nullcontext() as block:
                 _leaving_nothing_open(run_handler)
-                _require_committable(connection, call, writes, nested=nested)
+                _require_committable(connection, call, writes)
                 writes.before_commit()
-                # One hook is always there, which is ours. Others need Django's own commit.
-                commit = writes.commit if len(connection.run_on_commit) == 1 else None
-                if commit and block and not nested and commit(connection, block):
+                # The handler's hooks need Django's own commit.
+                commit = writes.commit if len(connection.run_on_commit) == hooks else None
+                if commit and block and commit(connection, block):
                     committed.append(None)
+                elif nested:
+                    dialect_of(connection).check_constraints(connection)
 
         try:
             with writes.begun or ExitStack() as open_block:

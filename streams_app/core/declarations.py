@@ -225,8 +225,9 @@ class Group:
             with_patterns = [h for h in in_order if any(map(is_pattern, h.types))]
             self._index = (len(handlers), by_name, with_patterns)
         _, by_name, with_patterns = self._index
-        found = (handler for handler in with_patterns if matches(event_type, handler.types))
-        return by_name.get(event_type) or next(found, None)
+        return by_name.get(event_type) or next(
+            (handler for handler in with_patterns if matches(event_type, handler.types)), None
+        )
 
 
 class Registry:

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from types import TracebackType
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -36,7 +37,16 @@ def error_text(error: BaseException) -> str:
 
 def traceback_text(error: BaseException) -> str:
     """Even if its `__getattr__` is broken, or that of its cause."""
+    frames = _from_first_foreign(error.__traceback__)
     try:
-        return "".join(traceback.format_exception(error))
+        return "".join(traceback.format_exception(type(error), error, frames))
     except BaseException:
-        return "".join(traceback.format_tb(error.__traceback__)) + error_text(error)
+        return "".join(traceback.format_tb(frames)) + error_text(error)
+
+
+def _from_first_foreign(whole: TracebackType | None) -> TracebackType | None:
+    """Our way to user code is always the same, and costs more to format than a handler takes."""
+    rest = whole
+    while rest and str(rest.tb_frame.f_globals.get("__name__")).startswith("streams_app."):
+        rest = rest.tb_next
+    return rest or whole

@@ -250,6 +250,7 @@ class Dialect(ABC):
         return inserted == len(rows)
 
     def commit_and_chain(self, connection: Any, ahead: Ahead) -> Chain:
+        """End the innermost `atomic` block's work, and begin the next event's in the same block."""
         return Chain.UNSUPPORTED
 
     def _dedup_template(self, connection: Any) -> str:

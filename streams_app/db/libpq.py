@@ -13,7 +13,6 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 Params = Sequence[str | int | None]
 _PLAIN_CURSOR = BaseDatabaseWrapper._cursor  # type: ignore[attr-defined]
-_PLAIN_COMMIT = BaseDatabaseWrapper.commit
 _IDLE, _COMMAND_OK, _TUPLES_OK = 0, 1, 2
 # This module uses private parts of psycopg, so any other release goes through Django's cursor.
 _KNOWN_RELEASES = ("3.2.", "3.3.")
@@ -38,14 +37,6 @@ def is_possible(connection: Any) -> bool:
         and not connection.queries_logged
         and type(connection)._cursor is _PLAIN_CURSOR
     )
-
-
-def may_commit(connection: Any) -> bool:
-    """Not if a backend has a commit of its own. Monitors like Sentry only wrap Django's."""
-    commit = getattr(connection.commit, "__func__", None)
-    inner = getattr(connection._commit, "__func__", None)
-    is_plain = commit is _PLAIN_COMMIT and inner is vars(BaseDatabaseWrapper)["_commit"]
-    return is_plain and is_possible(connection)
 
 
 def execute(connection: Any, sql: str, params: Params) -> int:

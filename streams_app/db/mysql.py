@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from django.db import DatabaseError
+from django.db import DatabaseError, Error
 
 from streams_app.core.chunks import MIB
 from streams_app.core.operating_system import keep_alive
@@ -15,6 +15,8 @@ from streams_app.db.dialect import (
     DEDUP_COLUMNS,
     LOCK_WAIT,
     PROCESSED,
+    Ahead,
+    Chain,
     DedupRow,
     Dialect,
     Shared,
@@ -176,6 +178,16 @@ class MySQL(Dialect):
         inserted = super().insert_dedup(connection, rows, shared, timeout)
         self.restore_lock_wait(connection)
         return inserted
+
+    def commit_and_chain(self, connection: Any, ahead: Ahead) -> Chain:
+        """It saves the two round trips that switch autocommit on and off again."""
+        if connection.savepoint_ids:
+            return Chain.UNSUPPORTED
+        connection._commit()
+        with suppress(Error):
+            if self.insert_dedup(connection, [ahead.row], ahead.shared, ahead.timeout):
+                return Chain.BEGUN
+        return Chain.NOT_BEGUN
 
     def _dedup_template(self, connection: Any) -> str:
         insert = f"INSERT IGNORE INTO {PROCESSED} ({self.columns(DEDUP_COLUMNS)}) VALUES {{}}"

@@ -354,12 +354,15 @@ class PostgreSQL(Dialect):
         return (libpq.execute if direct else execute)(connection, sql, params) == 1
 
     def commit_and_chain(self, connection: Any, ahead: Ahead) -> Chain:
-        if not libpq.may_commit(connection):
+        if not libpq.is_possible(connection):
             return Chain.UNSUPPORTED
         session = once_per_session(connection, _read_session)
         insert = _dedup_insert(session, ahead.timeout, as_script=True, lock_wait=_LOCK_WAIT_AHEAD)
-        script = f"COMMIT AND CHAIN; {insert}"
-        added = libpq.run_script(connection, script, ahead.row + ahead.shared, must_succeed=1)
+        ending = "COMMIT AND CHAIN;"
+        for name in connection.savepoint_ids[-1:]:  # A test's transaction is around it.
+            ending = f'{_CHECK_CONSTRAINTS}; RELEASE "{name}"; SAVEPOINT "{name}";'
+        script, params = f"{ending} {insert}", ahead.row + ahead.shared
+        added = libpq.run_script(connection, script, params, must_succeed=ending.count(";"))
         return Chain.BEGUN if added == 1 else Chain.NOT_BEGUN
 
     def table_of(self, values: Sequence[int]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from django.db import Error, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper as Connection
@@ -12,6 +13,7 @@ from streams_app.db.dialects import dialect_of
 OWN_TIMEOUT = 5.0
 """Seconds that a transaction without user code may take."""
 _DJANGOS_FILE = transaction.Atomic.__init__.__code__.co_filename
+_PLAIN_COMMIT = Connection.commit
 
 
 def take_write_lock(connection: Connection) -> None:
@@ -49,11 +51,17 @@ def transaction_is_doomed(connection: Connection) -> bool:
     return dialect_of(connection).has_aborted(connection)
 
 
-def may_commit_directly() -> bool:
-    """Whether a statement may carry the COMMIT of its `atomic` block, which saves a round trip.
+def may_commit_directly(connection: Any) -> bool:
+    """Whether our own statement may commit an `atomic` block, which saves round trips.
 
-    Not if other code acts at the end of each transaction: a middleware, or an ORM cache.
+    Not if other code acts at the end of each transaction: a middleware, an ORM cache, or a backend
+    with a commit of its own. Monitors like Sentry only wrap Django's.
     """
     exit_code = getattr(transaction.Atomic.__exit__, "__code__", None)
-    is_djangos = exit_code is not None and exit_code.co_filename == _DJANGOS_FILE
-    return is_djangos and not get_settings().middleware
+    return (
+        exit_code is not None
+        and exit_code.co_filename == _DJANGOS_FILE
+        and getattr(connection.commit, "__func__", None) is _PLAIN_COMMIT
+        and getattr(connection._commit, "__func__", None) is vars(Connection)["_commit"]
+        and not get_settings().middleware
+    )

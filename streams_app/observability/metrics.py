@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
 
-from django.dispatch import Signal
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     REGISTRY,
@@ -164,20 +163,17 @@ class Metrics:
         for group in registry.groups():
             for kind in Kind:
                 self._events.labels(group.stream.name, group.name, kind)
-        self._receivers: dict[Signal, Callable[..., None]] = {
-            signals.events_sent: partial(self._count_sent),
-            signals.loss_detected: partial(self._count_loss),
-        }
-        for signal, receiver in self._receivers.items():
+        self._undo = ExitStack()
+        for metric in (self._events, self._seconds, self._sent, self._losses, self._resent):
+            self._undo.callback(REGISTRY.unregister, metric)
+        receivers = {signals.events_sent: self._count_sent, signals.loss_detected: self._count_loss}
+        for signal, receiver in receivers.items():
             signal.connect(receiver, weak=False)
-        report.observers.append(self._count_outcome)
+            self._undo.callback(signal.disconnect, receiver)
+        self._undo.enter_context(report.observed_by(self._count_outcome))
 
     def close(self) -> None:
-        report.observers.remove(self._count_outcome)
-        for signal, receiver in self._receivers.items():
-            signal.disconnect(receiver)
-        for metric in (self._events, self._seconds, self._sent, self._losses, self._resent):
-            REGISTRY.unregister(metric)
+        self._undo.close()
 
     def _count_outcome(self, outcome: Outcome) -> None:
         group = outcome.deliveries[0].group

@@ -1,15 +1,13 @@
 """What a drain has done, and what it has left."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
-from streams_app.consumer import event_loop
+from streams_app.consumer import event_loop, report
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outcome import Kind
-from streams_app.consumer.report import SIGNALS
+from streams_app.consumer.outcome import Outcome as RunOutcome
 from streams_app.consumer.stored.transitions import rows_on
 from streams_app.core.declarations import Group
 from streams_app.event import Event
@@ -31,6 +29,11 @@ class Outcome:
     group: str
     event: Event | None
     error: Exception | None
+
+
+def _outcome_of(delivery: Delivery, error: Exception | None) -> Outcome:
+    event = None if delivery.error else delivery.event()
+    return Outcome(group=delivery.group.name, event=event, error=error)
 
 
 @dataclass
@@ -69,24 +72,20 @@ class Drained:
         for row in rows.filter(state__in=[StoredEvent.State.WAITING, StoredEvent.State.DEAD]):
             why = "is a dead letter"
             if row.state == row.State.WAITING:
-                delivery, why = Delivery.from_row(group, row), f"waits ({row.waits_for or 'turn'})"
-                event = None if delivery.error else delivery.event()
-                self.waiting.append(Outcome(group=group.name, event=event, error=None))
+                why = f"waits ({row.waits_for or 'turn'})"
+                self.waiting.append(_outcome_of(Delivery.from_row(group, row), None))
             self._left.append(f"{group} {row.type} {row.business_id} {why}. {row.error}".strip())
 
 
 @contextmanager
 def recording(groups: Iterable[Group]) -> Iterator[Drained]:
-    def record(into: list[Outcome], group: str, event: Any, error: Any, **kwargs: Any) -> None:
-        into.append(Outcome(group=group, event=event, error=error))
+    def record(outcome: RunOutcome) -> None:
+        error = outcome.failure.error if outcome.failure else None
+        for delivery in outcome.deliveries if outcome.kind is not Kind.DEFERRED else ():
+            getattr(drained, outcome.kind).append(_outcome_of(delivery, error))
 
     drained = Drained()
-    with ExitStack() as stack:
-        stack.enter_context(event_loop.shared.used_by_this_thread())
-        for kind in (Kind.PROCESSED, Kind.DUPLICATE, Kind.SKIPPED, Kind.RETRYING, Kind.DEAD):
-            receiver = partial(record, getattr(drained, kind))
-            SIGNALS[kind].connect(receiver, weak=False)
-            stack.callback(SIGNALS[kind].disconnect, receiver)
+    with event_loop.shared.used_by_this_thread(), report.observed_by(record):
         yield drained
     for group in groups:
         drained._note_what_is_left(group)

@@ -13,7 +13,7 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 
-from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.delivery import Delivery, Run
 from streams_app.consumer.failure import wait_asked_by
 from streams_app.consumer.gates import states
 from streams_app.consumer.outcome import Kind, Outcome, parked, waiting
@@ -92,16 +92,23 @@ class Breakers:
         return reviewed
 
     def _concerned(self, outcomes: Sequence[Outcome]) -> dict[int, Delivery]:
+        """A few failures that a success follows would leave no trace, so they need no row."""
         names: dict[int, Delivery] = {}
+        in_a_row: dict[int, Run] = {}
         for outcome in outcomes:
             first = outcome.deliveries[0]
             if first.handler and (_has_failed(outcome) or is_probe(first)):
-                names |= dict.fromkeys(identities_of(first)[: 1 + bool(first.destination)], first)
-        for outcome in outcomes if names or self.failing else ():
-            if outcome.kind is Kind.PROCESSED:
-                first = outcome.deliveries[0]
-                names |= {name: first for name in identities_of(first) if name in self.failing}
-        return names
+                for name in identities_of(first)[: 1 + bool(first.destination)]:
+                    failed = in_a_row.setdefault(name, [])
+                    failed += outcome.deliveries
+                    if is_probe(first) or name in self.failing or len(failed) >= FAILURES_TO_OPEN:
+                        names[name] = first
+            if outcome.kind is Kind.PROCESSED and (in_a_row or self.failing):
+                for name in identities_of(first):
+                    in_a_row.pop(name, None)
+                    if name in self.failing:
+                        names[name] = first
+        return names | {name: failed[0] for name, failed in in_a_row.items()}
 
     def _release(self, identity: int, near: int | None, waits_for: str | None) -> None:
         for lot in self.lots(identity):

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
 from streams_app.broker import GroupReader
 from streams_app.conf import get_settings
@@ -13,6 +14,7 @@ from streams_app.consumer.outcome import Outcome
 from streams_app.consumer.pacing import FLUSH_EVERY, STRETCH_WHEN_ALONE, BusyKeys, Pace
 from streams_app.consumer.source import Demand, Source
 from streams_app.consumer.stream import in_flight
+from streams_app.consumer.stream.aside import GLANCE, Aside
 from streams_app.consumer.stream.checkpoints import Checkpoints
 from streams_app.consumer.stream.copies import pending_of_keys
 from streams_app.consumer.stream.in_flight import InFlight, by_partition
@@ -26,8 +28,14 @@ DECODE_ALONE_FROM, UNDECODABLE_FROM = 3, 6
 """Deliveries. A decoder may kill its process, and an entry cannot be stored without its key."""
 COPY_AFTER = 1.0
 """Seconds to wait for one pending entry, with no room to read on."""
-ASIDE_FOR = 2.0
-"""Seconds. Taking turns at a busy key would cost more than its events do."""
+
+
+class _Blockage(NamedTuple):
+    """The first entry that waits while there is no room."""
+
+    entry: Delivery | None = None
+    since: float = 0.0
+    rivals_passed: int = 0
 
 
 class Intake(Source):
@@ -49,6 +57,7 @@ class Intake(Source):
         self.in_flight = InFlight(reader, self.checkpoints)
         self.busy = BusyKeys(pace.concurrency)
         self.busy_keys = self.busy.keys if group.options.ordered else ()
+        self.aside = Aside()
         self.may_have_new = True
         """Another thread sets this too, when it sees the stream grow."""
         self.claim_is_due = True
@@ -57,18 +66,15 @@ class Intake(Source):
         self._restorer = Restorer(group, reader, outboxes, store)
         self._stalled: set[Delivery] = set()
         self._stall_wait = 0.0
-        self._oldest: tuple[Delivery | None, float, int] = (None, 0.0, 0)
-        """The first that waits with no room, since when, and how many rivals had gone by then."""
-        self._aside_until = 0.0
-
-    @property
-    def stands_aside(self) -> bool:
-        return time.monotonic() < self._aside_until
+        self._blockage = _Blockage()
+        self._checkpoint = 0
+        """It rises whenever any consumer acknowledges entries."""
 
     @property
     def is_behind(self) -> bool:
         can_read = (self.may_have_new or self.claim_is_due) and not self.in_flight.is_full()
-        return (can_read and not self.stands_aside) or not self._stalled.issuperset(self._free())
+        can_read = can_read and not self.aside.is_in_force()
+        return can_read or not self._stalled.issuperset(self._free())
 
     def _free(self) -> list[Delivery]:
         """Those that wait for no entry of this consumer's own."""
@@ -79,14 +85,18 @@ class Intake(Source):
         return [delivery for delivery in flight.waiting if delivery.key not in in_use]
 
     def take(self, demand: Demand) -> list[Delivery]:
-        if self.stands_aside:
+        if self.aside.is_in_force():
             return []
         self._release(self.in_flight.unusable())
         wanted = demand.events - len(set(self._free()) - self._stalled)
+        wanted = min(wanted, GLANCE) if self.aside.keys else wanted
         if not (self.claim_is_due and self._claim(max(wanted, 1))):
             self._read(wanted)
         self.in_flight.take(ready := self._in_order()[: demand.events])
-        if not ready and self.in_flight.is_full():
+        held_up = () if ready else self.in_flight.waiting
+        if self.aside.keys and self.aside.goes_on(held_up, self._checkpoint):
+            self._step_aside()
+        elif not ready and self.in_flight.is_full():
             self._make_room()
         return ready
 
@@ -139,6 +149,7 @@ class Intake(Source):
         ready: list[Delivery] = []
         if summaries := {n: self.reader.summary(n) for n in by_partition(self._free())}:
             self.checkpoints.verify(summaries)
+            self._checkpoint = sum(s.note.number for s in summaries.values() if s.note)
             is_alone = all(summary.own == summary.pending for summary in summaries.values())
             self.pace.stretch = STRETCH_WHEN_ALONE if is_alone else 1
         for partition, summary in summaries.items():
@@ -165,26 +176,26 @@ class Intake(Source):
         waiting, now = list(self.in_flight.waiting), time.monotonic()
         if not self._stalled.issuperset(self._free()):
             return
-        oldest, since, passed_before = self._oldest
         passed = sum(ahead.passed for ahead in self._ahead.values())
-        if oldest is not waiting[0]:
-            self._oldest, since = (waiting[0], now, passed), now
-        elif passed > passed_before and not self.in_flight.taken:
-            self._step_aside(now)
+        if self._blockage.entry is not waiting[0]:
+            self._blockage = _Blockage(waiting[0], now, passed)
+        elif passed > self._blockage.rivals_passed and not self.in_flight.taken:
+            self._step_aside()
             return
-        is_stuck = now - since > COPY_AFTER
+        is_stuck = now - self._blockage.since > COPY_AFTER
         if (is_stuck or not self._stalled) and self.is_worth_storing():
             self.busy.keys.update(delivery.key for delivery in waiting)
         if is_stuck:
-            self._oldest = (None, now, 0)
+            self._blockage = _Blockage()
             for held in by_partition(waiting).values():
                 self._store_behind_copies(held)
         self.look_at = min(self.look_at, now + STALL_WAITS[1])
 
-    def _step_aside(self, now: float) -> None:
+    def _step_aside(self) -> None:
         """Another worker is getting on with these keys, and stores them if it finds them slow."""
+        self.aside.begin(self.in_flight.waiting, self._checkpoint)
         self.let_go(of_all=True)
-        self.look_at = self._aside_until = now + ASIDE_FOR
+        self.look_at = self.aside.until
 
     def _store_behind_copies(self, held: list[Delivery]) -> None:
         keys = {delivery.key for delivery in held}
