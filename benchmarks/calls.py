@@ -8,7 +8,7 @@ from django.conf import settings
 
 from benchmarks.work import Data
 
-SECONDS, AT_ONCE, CONNECTIONS = 0.2, 1000, 10
+SECONDS, AT_ONCE, CONNECTIONS = 0.2, settings.AT_ONCE, 10
 LOOK = "SELECT 1 FROM benchmarks_called WHERE business_id = {0}"
 WRITE = "INSERT INTO benchmarks_called VALUES ({0}, {1}) ON CONFLICT DO NOTHING"
 

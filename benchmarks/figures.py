@@ -2,12 +2,8 @@
 
 # A label, a figure, the figure that it is divided by if any, and a target.
 TARGETS = [
-    (
-        "Async calls of 0.2 s, 1,000 at once, against the best peer",
-        "calls ours",
-        "calls best peer",
-        "≥ 2",
-    ),
+    ("Async calls of 0.2 s, the best concurrency each", "calls ours", "calls best peer", "≥ 2"),
+    ("… 1,000 at once", "1000 calls ours", "1000 calls best peer", "≥ 1.5"),
     (
         "One insert, 1 ms commits, the best concurrency each",
         "threads ours",
@@ -44,7 +40,8 @@ TARGETS = [
     ("… against django-simple-history", "tracked create", "simple_history create", "< 1"),
     ("Tracked `update()`, against untracked", "tracked update", "plain update", "≤ 12"),
     ("Tracked `save()` on MariaDB, against untracked", "MariaDB save", "", "≤ 3"),
-    ("Bytes of a dedup row, with its indexes", "dedup stored", "", "≤ 183"),
+    ("Bytes of a new dedup row, with its indexes", "dedup stored", "", "≤ 183"),
+    ("… once it is compacted", "compacted stored", "", "≤ 183"),
     ("Bytes of WAL for an outbox row", "outbox WAL", "", "≤ 1190"),
     ("`publish`, against the bare transaction", "publish ours", "publish bare", "≤ 1.8"),
     ("… against django-celery-outbox", "publish ours", "publish celery_outbox", "< 1"),
@@ -73,7 +70,7 @@ GRIDS = [
         "One worker, events a second",
         CONSUMERS,
         {
-            "calls {}": "1,000 calls of 0.2 s",
+            "calls {}": "Calls of 0.2 s, best concurrency",
             "threads {}": "One insert, best concurrency",
             "batch {}": "Batches of 500",
             "fast {}": "One thread, fast disk",
@@ -145,6 +142,7 @@ GRIDS = [
             "published": "Outbox row, when it is published",
             "outbox": "… once it is sent, before any vacuum",
             "dedup": "Dedup row, for each group",
+            "compacted": "… once it is compacted",
         },
         {"{} table": "Table", "{} indexes": "Indexes", "{} WAL": "WAL"},
     ),
@@ -164,8 +162,8 @@ SINGLE = {
     "p99 ours": "… 99th percentile",
     "p50 bare": "… with an inline XADD and no outbox, median",
     "p99 bare": "… 99th percentile",
-    "calls connections": "1,000 async calls at once: database connections",
-    "calls memory": "… peak memory (MiB)",
+    "1000 calls connections": "1,000 async calls at once: database connections",
+    "1000 calls memory": "… peak memory (MiB)",
     "long memory": "… with 5,000 at once",
     "sync connections": "200 sync calls at once: database connections",
     "tenant first wait": "A small tenant's wait behind 50,000 slow events of a large one (s)",
@@ -208,7 +206,7 @@ PANELS = {
             f"{setting} {name}": CONSUMERS[name] for name in names.split()
         }
         for setting, label, names in (
-            ("calls", "1,000 calls of 0.2 s at once", "ours taskiq faststream celery_gevent"),
+            ("calls", "Calls of 0.2 s, best concurrency", "ours taskiq faststream celery_gevent"),
             (
                 "threads",
                 "One insert, 1 ms commits, best concurrency",

@@ -168,11 +168,24 @@ def sizes(rigs: Rigs) -> Figures:
     assert rig.one("SELECT count(*) FROM streams_app_processedevent") == count
     yield from per_event("dedup", "processedevent", before)
     yield "dedup stored", sum(rig.bytes_of("processedevent")) / count
+    rig.database.execute("UPDATE django_migrations SET applied = applied - interval '1 year'")
+    # Each gets a time of its own, as it has outside a batch.
+    earlier = "processed_at - 40 * 86400e6 + id"
+    rig.database.execute(f"UPDATE streams_app_processedevent SET processed_at = {earlier}")
+    before = rig.wal_bytes()
+    rig.run("ours", *CONSUME, "--burst", handler="nothing")
+    assert rig.one("SELECT count(*) FROM streams_app_compactedevent") == count
+    yield from per_event("compacted", "compactedevent", before)
+    yield "compacted stored", sum(rig.bytes_of("compactedevent")) / count
+
+
+class _DurableMariaDB(MariaDB):
+    options = ("--innodb-flush-log-at-trx-commit=1",)
 
 
 def other_databases(rigs: Rigs) -> Figures:
     rig = rigs("fresh")
-    for name, kind in (("SQLite", SQLite), ("MariaDB", MariaDB)):
+    for name, kind in (("SQLite", SQLite), ("MariaDB", _DurableMariaDB)):
         rig.reset()
         with kind() as server:
             found = rig.run("portable", "costs", 1000, database=server.create("bench"))

@@ -10,6 +10,7 @@ DATABASES = {"default": {**_given["database"], "CONN_MAX_AGE": None}}
 INSTALLED_APPS = ["benchmarks", *_given["apps"]]
 REDIS_URL = _given["redis"]
 HANDLER = _given.get("handler", "plain")
+AT_ONCE = _given.get("at_once", 1000)
 STREAMS = {
     "REDIS_URL": REDIS_URL,
     "MIDDLEWARE": ["benchmarks.streams.Timing"] if HANDLER == "middleware" else [],

@@ -118,7 +118,8 @@ _VARIANTS: dict[str, tuple[Any, dict[str, Any]]] = {
         {"atomic": False, "destination": lambda e: e.data.get("host", "up")},
     ),
 }
-_CONCURRENCY = {"0.2 s": 1000, "0.5 s": 200, "2 to 20 s": 5000, "tenants": 100, "destinations": 100}
+_CONCURRENCY = {"0.5 s": 200, "2 to 20 s": 5000, "tenants": 100, "destinations": 100}
+_CONCURRENCY["0.2 s"] = settings.AT_ONCE
 
 if settings.HANDLER == "soak":  # Or no dedup row would go within the first hour.
     import_module("streams_app.runtime.leader.prune_dedup").CLOCK_SKEW = 0

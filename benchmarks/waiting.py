@@ -31,23 +31,29 @@ def _until_done(rig: Rig, query: str, count: int) -> int:
     return _until(rig, lambda: rig.one(f"SELECT count(*) FROM ({query}) AS q") >= count, "calls")
 
 
-def async_calls(rigs: Rigs) -> Figures:
-    rig, count = rigs("fresh"), 24_000
+def _async_calls(rig: Rig, at_once: int) -> Figures:
+    count = 24_000
     fill(rig, "fill_outbox", count, 4000)
-    with rig.running("ours", *CONSUME, handler="0.2 s") as pid:
-        yield "calls connections", _until_done(rig, OURS, count)
-        yield "calls memory", peak_megabytes(pid)
-    yield "calls ours", middle_rate(_times(rig, OURS))
-    rates = {}
+    with rig.running("ours", *CONSUME, handler="0.2 s", at_once=at_once) as pid:
+        yield "connections", _until_done(rig, OURS, count)
+        yield "memory", peak_megabytes(pid)
+    yield "ours", middle_rate(_times(rig, OURS))
     for name in PEERS:
+        own = count // (6 if name == "celery_gevent" else 2)  # That would take most of the run.
         rig.reset()
-        rig.run(f"{name}_peer", "fill_calls", count // 3)
+        rig.run(f"{name}_peer", "fill_calls", own)
         rig.settle()
-        with rig.running(f"{name}_peer", "make_calls"):
-            _until_done(rig, THEIRS, count // 3)
-        rates[name] = middle_rate(_times(rig, THEIRS))
-        yield f"calls {name}", rates[name]
-    yield "calls best peer", max(rates.values())
+        with rig.running(f"{name}_peer", "make_calls", at_once=at_once):
+            _until_done(rig, THEIRS, own)
+        yield name, middle_rate(_times(rig, THEIRS))
+
+
+def async_calls(rigs: Rigs) -> Figures:
+    fewer, more = (dict(_async_calls(rigs("fresh"), at_once)) for at_once in (1000, 4000))
+    best = {name: max(fewer[name], more[name]) for name in ("ours", *PEERS)}
+    for setting, found in (("1000 calls", fewer), ("calls", best)):
+        yield from ((f"{setting} {name}", value) for name, value in found.items())
+        yield f"{setting} best peer", max(found[name] for name in PEERS)
 
 
 def sync_calls(rigs: Rigs) -> Figures:

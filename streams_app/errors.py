@@ -134,4 +134,4 @@ class GroupRefused(BrokerError):
 
 
 class GroupInUse(GroupRefused):
-    """Another server of the same database was in use a moment ago. It may have failed since."""
+    """Other workers, or another server of the same database, had it a moment ago. That may pass."""

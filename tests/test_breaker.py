@@ -248,3 +248,12 @@ def test_events_parked_for_a_handler_that_a_release_has_changed_go_on(world):
 def test_the_parcels_example_rides_out_an_outage_with_two_workers():
     result = run_outage(events=60, keys=30, outage=9)
     assert result.clean, result
+
+
+def test_failures_that_a_success_follows_leave_no_row_and_a_short_traceback(streams):
+    service = Service(max_attempts=2, backoff=[3600])
+    service.is_down, service.bad = False, {3, 8}
+    publish_numbers(service.stream, range(10), keys=10)
+    assert len(streams.drain(retries=False).retrying) == 2
+    assert not HandlerState.objects.exists()
+    assert StoredEvent.objects.first().traceback.count("File ") == 1

@@ -9,7 +9,7 @@ from django.db.backends.signals import connection_created
 from streams_app import Stream
 from streams_app.consumer import consumer, pacing
 from streams_app.consumer.stored import queues
-from streams_app.consumer.stream import in_flight, intake
+from streams_app.consumer.stream import aside, in_flight, intake
 from streams_app.models import DeadLetter, ProcessedEvent, StoredEvent
 from tests.probe.models import Effect
 from tests.world import on_postgres, publish_numbers, several_writers
@@ -209,3 +209,29 @@ def test_workers_that_wait_behind_a_key_that_moves_store_none_of_it(
         world.background()
     wait_for(lambda: stored or Effect.objects.count() == 90)
     assert (stored, world.effects()) == ([], list(range(90)))
+
+
+@several_writers
+def test_a_worker_that_stands_aside_only_glances_and_takes_over_when_the_other_stops(
+    world, monkeypatch
+):
+    monkeypatch.setattr(in_flight, "MOST_ENTRIES", 30)
+    monkeypatch.setattr(pacing, "WORTH_STORING", 600)
+    monkeypatch.setattr(intake, "COPY_AFTER", 600)
+    monkeypatch.setattr(intake, "GLANCE", 3)
+    monkeypatch.setattr(aside, "ASIDE_FOR", 0.3)
+    released, begin = [], aside.Aside.begin
+
+    def note(self, waiting, checkpoint):
+        released.append(len(waiting))
+        begin(self, waiting, checkpoint)
+
+    monkeypatch.setattr(aside.Aside, "begin", note)
+    publish_numbers(world.declare(function="take_20_ms"), range(250))
+    first = world.background()
+    world.wait_for_effects(1)
+    world.background()
+    wait_for(lambda: 3 in released)
+    first.worker.stopping.set()
+    world.wait_for_effects(250)
+    world.assert_in_order(250)

@@ -6,24 +6,25 @@ import pytest
 from django.db import connection, transaction
 
 from streams_app import Stream, signals
-from streams_app.db.postgresql import PostgreSQL
+from streams_app.db.dialects import dialect_of
 from streams_app.models import DeadLetter, ProcessedEvent
 from tests.probe.models import Effect, Item
-from tests.world import on_postgres, publish_numbers
+from tests.world import on_postgres, publish_numbers, several_writers
 
-pytestmark = on_postgres
+pytestmark = several_writers
 
 
 @pytest.fixture(autouse=True)
 def chained(monkeypatch):
     """What came of each try to chain."""
-    results, chain = [], PostgreSQL.commit_and_chain
+    dialect = type(dialect_of(connection))
+    results, chain = [], dialect.commit_and_chain
 
     def note(*arguments):
         results.append(chain(*arguments))
         return results[-1]
 
-    monkeypatch.setattr(PostgreSQL, "commit_and_chain", note)
+    monkeypatch.setattr(dialect, "commit_and_chain", note)
     return results
 
 
@@ -46,6 +47,7 @@ def effect(event):
     Effect.objects.create(group="g", key=event.key, n=event.data["n"])
 
 
+@on_postgres
 def test_every_commit_waits_for_the_disk(world, modes, chained):
     (stream := Stream("s")).handler("t", group="g")(effect)
     publish_numbers(stream, range(60))
@@ -54,6 +56,7 @@ def test_every_commit_waits_for_the_disk(world, modes, chained):
     assert chained
 
 
+@on_postgres
 @pytest.mark.parametrize("handler", [{}, {"batch": 5}, {"atomic": False}])
 def test_commits_of_concurrent_handlers_and_of_retries_wait_too(world, modes, handler):
     stream = world.declare(options={"concurrency": 4, "breaker": False}, **handler)

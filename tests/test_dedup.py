@@ -74,6 +74,18 @@ def test_a_type_that_moves_leaves_its_old_handlers_values_behind(world):
     assert world.effects() == [0, 2]
 
 
+def test_a_type_that_moves_does_not_run_again_for_a_value_that_it_has_had(world):
+    world.declare(types=["a", "b"], once_per="order").publish("b", {"n": 0, "order": 1})
+    world.burst()
+    world.forget_declarations()
+    world.declare(types=["a"], once_per="order")
+    stream = world.declare(types=["b"], once_per="order")
+    for n, order in ((1, 1), (2, 2)):
+        stream.publish("b", {"n": n, "order": order})
+    world.burst()
+    assert world.effects() == [0, 2]
+
+
 def test_once_per_values_belong_to_one_group(world):
     world.declare(once_per="order").publish("t", {"n": 0, "order": 1})
     world.burst()

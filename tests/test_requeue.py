@@ -8,8 +8,10 @@ from django.core.management import CommandError
 from django.db.models import F
 
 from streams_app import Stream, context
+from streams_app.core.declarations import registry
 from streams_app.models import DeadLetter, ProcessedEvent, StoredEvent
 from streams_app.operations import dead_letters, waiting
+from streams_app.runtime import naming
 from tests.probe.models import Effect, Item
 from tests.test_audit import audit
 from tests.world import publish_numbers, several_writers
@@ -297,6 +299,18 @@ def test_stored_events_keep_their_order_when_keys_per_tenant_changes(world, befo
     effects = world.effects()
     assert [n for n in effects if n % 2] == [1, 3, 5]
     assert effects == list(range(6)) if before else [n for n in effects if n % 2 == 0] == [0, 2, 4]
+
+
+def test_a_change_of_keys_per_tenant_waits_for_the_workers_with_the_earlier_code(world, caplog):
+    world.declare(stream={"keys_per_tenant": True})
+    world.burst()
+    old = naming.take_lowest_free("old", registry.groups())
+    deploy(world).publish("t", {"n": 0})
+    world.background()
+    wait_for(lambda: "earlier code have stopped: old" in caplog.text)
+    assert world.effects() == []
+    old.release()
+    world.wait_for_effects(1)
 
 
 def swap_dedup_rows(first, second):

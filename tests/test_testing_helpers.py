@@ -12,7 +12,7 @@ from django.utils import timezone
 from freezegun import freeze_time
 
 from streams_app import Retry, Snooze, Stream, testing
-from tests.probe.models import Effect, Note
+from tests.probe.models import Effect, Item, Note
 from tests.probe.script import declare
 
 
@@ -77,6 +77,30 @@ def test_commit_time_behaviour_shows_inside_a_test_transaction(streams):
     stream.publish("good", {})
     assert [outcome.event.type for outcome in streams.drain().dead] == ["bad"]
     assert hooks == ["good"]
+
+
+def test_each_event_of_a_backlog_keeps_or_loses_its_own_writes_and_hooks(streams):
+    """On PostgreSQL, one statement ends an event's savepoint and begins the next one's."""
+    stream, hooks = Stream("s"), []
+
+    @stream.handler("t", group="g", max_attempts=1)
+    def handle(event):
+        Effect.objects.create(group="g", n=(n := event.data["n"]))
+        if n % 10 in (2, 3):
+            transaction.on_commit(partial(hooks.append, n))
+        if n % 10 in (3, 7):
+            raise ValueError
+        if n % 10 == 9:
+            Item.objects.create(code=n, owner_id=404)
+
+    with TestCase.captureOnCommitCallbacks() as own:
+        transaction.on_commit(print)
+        for n in sorted([*range(40), 5, 15]):
+            stream.publish("t", {"n": n}, business_id=n)
+        result = streams.drain()
+    assert effects() == [n for n in range(40) if n % 10 not in (3, 7, 9)]
+    assert (hooks, own[0]) == ([2, 12, 22, 32], print)
+    assert [len(result.processed), len(result.duplicate), len(result.dead)] == [28, 2, 12]
 
 
 def test_an_endless_chain_fails_the_test(streams, monkeypatch):

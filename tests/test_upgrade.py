@@ -107,6 +107,28 @@ def test_autovacuum_is_set_except_where_the_user_has(world, old_tables):
     assert options["autovacuum_vacuum_scale_factor"] == "0.05"
 
 
+@on_postgres
+@pytest.mark.parametrize("format_version", [2])
+@pytest.mark.parametrize("is_supabase", [True, False])
+def test_supabases_public_roles_lose_their_grants(world, old_tables, is_supabase):
+    cursor, roles = (
+        connection.cursor(),
+        ["anon", "authenticated", "supabase_admin"][: 2 + is_supabase],
+    )
+    cursor.execute("; ".join(f"CREATE ROLE {role}" for role in roles))
+    try:
+        cursor.execute("GRANT ALL ON ALL TABLES IN SCHEMA public TO anon, authenticated")
+        cursor.execute("ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO anon, authenticated")
+        world.command("migrate", "streams_app", "-v0")
+        cursor.execute(
+            "SELECT DISTINCT starts_with(table_name, 'streams_app_') "
+            "FROM information_schema.role_table_grants WHERE grantee IN ('anon', 'authenticated')"
+        )
+        assert sorted(cursor.fetchall()) == ([(False,)] if is_supabase else [(False,), (True,)])
+    finally:
+        cursor.execute(f"DROP OWNED BY {', '.join(roles)}; DROP ROLE {', '.join(roles)}")
+
+
 def test_the_models_match_the_migrations(world):
     assert "No changes" in world.command("makemigrations", "streams_app", "--check", "--dry-run")
 

@@ -49,13 +49,26 @@ class Reach(NamedTuple):
     has_backlog: bool
 
 
+class Row(NamedTuple):
+    """An outbox row, without its data."""
+
+    position: int
+    id: int
+    type: str
+    business_hash: int
+    event_id: str
+    key_hash: int
+    tenant: str | None
+    first_position: int
+
+
 class Page(NamedTuple):
     through: int
     counts: Counter[str]
     holes: list[int]
     """The IDs of their outbox rows."""
-    processed: dict[int, Processed]
-    """By outbox row, the dedup rows of the events that have their own."""
+    processed: list[tuple[Row, Processed]]
+    """The events that have a dedup row of their own."""
 
 
 def place_of(cursor: PartitionCursor) -> str:
@@ -139,25 +152,25 @@ class Ledger:
     def pages(self, after: int, reach: Reach, *, to_the_end: bool) -> Iterator[Page]:
         rows = self.rows.filter(position__gt=after)
         rows = rows if to_the_end else rows.filter(position__lte=reach.done)
-        for page in paging.pages(rows, "position", "type", "business_hash", "event_id", size=PAGE):
-            yield self._account(page, reach)
+        for page in paging.pages(rows, "position", *Row._fields[2:], size=PAGE):
+            yield self._account(list(map(Row._make, page)), reach)
 
-    def _account(self, page: Sequence[tuple[int, int, str, int, str]], reach: Reach) -> Page:
+    def _account(self, page: Sequence[Row], reach: Reach) -> Page:
         """Most rows are settled by their own dedup row, without reading their data."""
-        group, found = self.group, Page(page[-1][0], Counter(), [], {})
-        handled = {name for name in {row[2] for row in page} if group.handler_for(name)}
-        wanted = [row for row in page if row[2] in handled]
+        group, found = self.group, Page(page[-1].position, Counter(), [], [])
+        handled = {name for name in {row.type for row in page} if group.handler_for(name)}
+        wanted = [row for row in page if row.type in handled]
         found.counts[Verdict.SKIPPED] += len(page) - len(wanted)
-        hashes, doubtful = {row[3] for row in wanted}, []
+        hashes, doubtful = {row.business_hash for row in wanted}, []
         applied = inbox.select_applied_events(group.options.using, *group.stored_as, hashes)
-        for position, row_id, _, _, event_id in wanted:
-            if own := applied.get(event_id):
-                found.processed[row_id] = own
+        for row in wanted:
+            if own := applied.get(row.event_id):
+                found.processed.append((row, own))
                 found.counts[verdict_of(own.attempt)] += 1
-            elif position > reach.done:
+            elif row.position > reach.done:
                 found.counts[ON_ITS_WAY] += 1
             else:
-                doubtful.append(row_id)
+                doubtful.append(row.id)
         for rows in load_rows(self.alias, doubtful):
             self._look_closely(rows, reach, found)
         return found
@@ -174,7 +187,9 @@ class Ledger:
         for delivery, row in each.items():
             found.counts[verdicts[delivery]] += 1
             found.holes.extend([row.id] if verdicts[delivery] == HOLES else [])
-            found.processed.update({row.id: own[row.event_id]} if row.event_id in own else {})
+            if row.event_id in own:
+                without_data = Row._make(getattr(row, name) for name in Row._fields)
+                found.processed.append((without_data, own[row.event_id]))
 
     def _explain(
         self, unrecorded: dict[Delivery, OutboxEvent], reach: Reach

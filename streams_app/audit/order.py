@@ -2,23 +2,22 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 from django.db.models import Q
 
+from streams_app.audit.ledger import Row
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.stored.columns import describing
 from streams_app.consumer.stored.key_history import Sent
 from streams_app.consumer.stored.transitions import rows_on
-from streams_app.core import chunks
 from streams_app.core.declarations import Group
 from streams_app.db import paging
 from streams_app.db.inbox import Processed
 from streams_app.models import OutboxEvent, ProcessedEvent, StoredEvent
-from streams_app.models.fields import TENANT
 
 MOST_EXAMPLES = 20
 NAMES = ("type", "key", "business_id", "event_id")
@@ -53,23 +52,15 @@ class OrderCheck:
     def close(self) -> None:
         self._notes.close()
 
-    def add(self, alias: str, processed: Mapping[int, Processed]) -> None:
-        """`processed` is by outbox row."""
+    def add(self, alias: str, processed: Sequence[tuple[Row, Processed]]) -> None:
         self._known += len(processed)
-        ran = [row_id for row_id, row in processed.items() if row.attempt]
-        names, scope = (
-            ("id", "key_hash", TENANT, "first_position", "event_id"),
-            self.group.stream.key_scope,
-        )
-        for ids in chunks.in_chunks(ran if self.group.options.ordered else []):
-            found = OutboxEvent.objects.using(alias).filter(id__in=ids).values_list(*names)
-            self._notes.executemany(
-                _INSERT,
-                [
-                    (alias, key, scope(tenant), position, *processed[row_id][:2], row_id, event_id)
-                    for row_id, key, tenant, position, event_id in found
-                ],
-            )
+        scope = self.group.stream.key_scope
+        rows = [
+            (alias, r.key_hash, scope(r.tenant or ""), r.first_position, *own[:2], r.id, r.event_id)
+            for r, own in processed
+            if own.attempt and self.group.options.ordered
+        ]
+        self._notes.executemany(_INSERT, rows)
 
     def add_from_redis(self, processed: Sequence[tuple[Delivery, Sent, Processed]]) -> None:
         """With no row to look up later, each is described now."""

@@ -39,8 +39,8 @@ class OtherProducers:
         for key in self.keys if self.record else ():
             done, began_after = self._reach(key)
             for entries in key.pages():
-                found = self._without_copies(self.reader.read(key, entries))
-                yield self._account(found, done, began_after)
+                if found := self._without_copies(self.reader.read(key, entries)):
+                    yield self._account(found, done, began_after)
 
     def _reach(self, key: StreamKey) -> tuple[int, int]:
         """Up to where an event must have an outcome, and after where the group began."""

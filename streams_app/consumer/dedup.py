@@ -29,18 +29,19 @@ class Applied(NamedTuple):
     """What is on record for a business ID."""
 
     data_hash: int
-    event_id: str
     type: str
     stream: str
     group: str
     tenant: str
     version: int
+    event_id: str
+    """Empty once its row has been compacted."""
 
     @classmethod
     def of(cls, delivery: Delivery) -> "Applied":
         """What will be on record once it is applied."""
         row, group = row_of(delivery), delivery.group
-        return cls(row.data_hash, row.event_id, row.type, *group.stored_as, row.tenant, row.version)
+        return cls(row.data_hash, row.type, *group.stored_as, row.tenant, row.version, row.event_id)
 
     def is_repeated_by(self, delivery: Delivery) -> bool:
         """True for a duplicate, and False for a conflict."""
@@ -140,7 +141,8 @@ def ahead(delivery: Delivery) -> Ahead:
 
 def may_be_filed_otherwise(delivery: Delivery) -> bool:
     """If so, the unique index cannot be the only judge."""
-    return bool(delivery.handler and delivery.handler.once_per) or delivery.had_no_namespace
+    may_be_compacted = delivery.dedup_row is None or not delivery.dedup_row.generated_id
+    return may_be_compacted or delivery.had_no_namespace
 
 
 def needs_look(delivery: Delivery) -> bool:
@@ -162,7 +164,10 @@ def find(deliveries: Sequence[Delivery]) -> dict[Delivery, Applied]:
     alias, hashes = deliveries[0].group.options.using, {row.business_hash for row in rows.values()}
     by_hash: dict[int, dict[int, Applied]] = defaultdict(dict)
     for business_hash, scope, *columns in inbox.select_processed(alias, hashes):
-        by_hash[business_hash][scope] = Applied(*columns)
+        record = Applied(*columns)
+        # An event that an operator had applied anyway does not replace the compacted first one.
+        if not record.event_id or scope not in by_hash[business_hash]:
+            by_hash[business_hash][scope] = record
     found = {}
     for delivery, row in rows.items():
         records = by_hash.get(row.business_hash)
@@ -222,7 +227,8 @@ def duplicates(deliveries: Sequence[Delivery]) -> list[Delivery]:
 def _under_earlier_types(delivery: Delivery, records: dict[int, Applied]) -> Applied | None:
     """A `once_per` value that this handler applied under another scope than today's.
 
-    The catalog keeps a scope fixed, but handlers can merge, and release 0.1.0 used the first type.
+    The catalog keeps a scope fixed, but handlers can merge or split, and release 0.1.0 used the
+    first type.
     """
     group, handler, value = delivery.group, delivery.handler, row_of(delivery).business_id
     if handler is None or handler.once_per is None:
@@ -238,7 +244,7 @@ def _under_earlier_types(delivery: Delivery, records: dict[int, Applied]) -> App
         )
         by_once_per = scope != _scope(group, applied.type, value + delivery.namespace)
         listed = scope in ours or matches(applied.type, handler.types)
-        same_event = applied.event_id == row_of(delivery).event_id
-        if same_group and by_once_per and (same_event or (scope not in theirs and listed)):
+        same_type = applied.type == row_of(delivery).type
+        if same_group and by_once_per and (same_type or (scope not in theirs and listed)):
             return applied
     return None

@@ -218,9 +218,10 @@ def _repeated(run: Run) -> Result | None:
         return _halves(run)
     if found[run[0]].version > run[0].version:  # Only that code can compare the two.
         return _for_newer_worker(run[0], found[run[0]].version)
+    how = f"by event {first}" if (first := found[run[0]].event_id) else "long ago"
     conflict = Conflict(
-        f"This business ID was already applied with different data, by event "
-        f"{found[run[0]].event_id}. Replaying this event applies it anyway."
+        f"This business ID was already applied with different data, {how}. "
+        "Replaying this event applies it anyway."
     )
     return dead(run[0], Failure.of(conflict, run[0]), call_on_dead=False, apply_anyway=True)
 

@@ -1,6 +1,7 @@
 """The database's record of streams and groups, which outlives both Redis and any one release."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from django.db.models import QuerySet
 
@@ -66,14 +67,24 @@ def record_seen_groups(stream: str, names: Iterable[str]) -> None:
             group_records().bulk_create(new, ignore_conflicts=True)
 
 
+def _served() -> Iterator[tuple[str, list[Any]]]:
+    """Each live worker's name, with each of its `Lease.serves`."""
+    workers = live_leases(home_alias()).filter(name__startswith=WORKER_PREFIX)
+    for name, serves in workers.values_list("name", "serves"):
+        yield from ((name.removeprefix(WORKER_PREFIX), group) for group in serves)
+
+
 def live_workers() -> dict[tuple[str, str], dict[str, list[str]]]:
     """For each (stream, group), the subscriptions of each live worker, by its name."""
     found: dict[tuple[str, str], dict[str, list[str]]] = {}
-    workers = live_leases(home_alias()).filter(name__startswith=WORKER_PREFIX)
-    for name, serves in workers.values_list("name", "serves"):
-        for stream, group, subscriptions in serves:
-            found.setdefault((stream, group), {})[name.removeprefix(WORKER_PREFIX)] = subscriptions
+    for name, (stream, group, subscriptions, *_) in _served():
+        found.setdefault((stream, group), {})[name] = subscriptions
     return found
+
+
+def workers_queuing_by(group: Group, queued_by: str | None) -> list[str]:
+    wanted = [*group.stored_as, queued_by]
+    return [name for name, served in _served() if [*served[:2], *served[3:]] == wanted]
 
 
 def wanted_types(group: Group) -> list[str]:

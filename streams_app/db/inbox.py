@@ -1,6 +1,6 @@
 """Look up dedup rows, and the statements behind the key queue."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from django.db import connections
@@ -9,10 +9,10 @@ from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 from streams_app.db.dialect import PROCESSED, Dialect
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import fetch_hot, marks, numbers
-from streams_app.models import StoredEvent
+from streams_app.models import CompactedEvent, StoredEvent
 from streams_app.models.inbox import PHASE_SQL, Phase
 
-STORED = StoredEvent._meta.db_table
+STORED, COMPACTED = StoredEvent._meta.db_table, CompactedEvent._meta.db_table
 _SUSPECT = "(crashes > 0 OR run <> '')"
 _IN_QUEUE_ORDER = "ORDER BY line, place, id"
 _QUEUES_PER_STATEMENT = 400
@@ -68,12 +68,17 @@ class Queued(NamedTuple):
         return not self.leads_alone and (is_due or self.phase == Phase.QUEUED)
 
 
-def select_processed(alias: str, business_hashes: Iterable[int]) -> list[Any]:
+def select_processed(alias: str, business_hashes: Collection[int]) -> list[Any]:
+    """From one snapshot of both tables, so that no row is missed while it is being compacted."""
     dialect = dialect_of(connection := connections[alias])
-    columns = "business_hash scope_hash data_hash event_id type stream group"
-    later = "COALESCE(tenant, '') AS tenant, COALESCE(version, 1) AS version"
-    select = f"SELECT {dialect.columns(columns)}, {later} FROM {PROCESSED} WHERE"
-    return fetch_hot(connection, dialect.look_up(select, "business_hash", business_hashes))
+    columns = dialect.columns("business_hash scope_hash data_hash type stream group")
+    columns += ", COALESCE(tenant, '') AS tenant, COALESCE(version, 1) AS version"
+    selects = (
+        f"SELECT {columns}, event_id FROM {PROCESSED} WHERE",
+        f"SELECT {columns}, '' AS event_id FROM {COMPACTED} WHERE",
+    )
+    each = (dialect.look_up(select, "business_hash", business_hashes) for select in selects)
+    return fetch_hot(connection, " UNION ALL ".join(each))
 
 
 def select_applied_events(

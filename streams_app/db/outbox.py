@@ -34,12 +34,8 @@ def insert_outbox(
 ) -> None:
     """The rows lack `created_at`. `is_last` says that the commit comes straight after."""
     dialect = dialect_of(connection)
-    if (
-        is_last
-        and len(rows) == 1
-        and libpq.is_possible(connection)
-        and may_commit_directly(connection)
-    ):
+    is_alone = is_last and len(rows) == 1
+    if is_alone and libpq.is_possible(connection) and may_commit_directly(connection):
         template = f"{dialect.insert_template(OUTBOX, _INSERTED)}; COMMIT"
         insert_rows(connection, template, rows, dialect.stamped_row(len(rows[0])))
     else:

@@ -13,7 +13,7 @@ logger = logging.getLogger("streams_app")
 def advance(alias: str) -> None:
     """Logical replication, for one, copies the rows and not the sequences."""
     models = apps.get_app_config("streams_app").get_models()
-    tables = {m._meta.db_table for m in models if m._meta.managed} - {"streams_app_databasetoken"}
+    tables = {m._meta.db_table for m in models if m._meta.managed and m._meta.auto_field}
     connection = connections[alias]
     if behind := dialect_of(connection).advance_sequences(connection, sorted(tables)):
         logger.warning(

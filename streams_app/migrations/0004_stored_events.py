@@ -104,6 +104,33 @@ class Migration(migrations.Migration):
             ],
             options={"default_permissions": ()},
         ),
+        migrations.CreateModel(
+            name="CompactedEvent",
+            fields=[
+                (
+                    "pk",
+                    models.CompositePrimaryKey(
+                        "business_hash", "scope_hash", primary_key=True, serialize=False
+                    ),
+                ),
+                ("business_hash", models.BigIntegerField()),
+                ("scope_hash", models.BigIntegerField()),
+                ("data_hash", models.BigIntegerField()),
+                ("processed_at", InstantField()),
+                ("attempt", models.IntegerField()),
+                ("version", models.IntegerField(null=True)),
+                ("stream", models.CharField(max_length=120)),
+                ("group", models.CharField(max_length=100)),
+                ("type", models.CharField(max_length=255)),
+                ("tenant", models.CharField(max_length=255, null=True, verbose_name="tenant")),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [
+                    models.Index(fields=["stream", "processed_at"], name="streams_compacted_age")
+                ],
+            },
+        ),
         migrations.AddField("grouprecord", "queued_by", models.CharField(max_length=6, null=True)),
         migrations.AddField("lane", "starts_after", models.BigIntegerField(null=True)),
         migrations.AddField("schedulestate", "last_run", models.BigIntegerField(null=True)),

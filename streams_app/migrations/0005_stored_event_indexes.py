@@ -18,6 +18,7 @@ AUTOVACUUM = {
     "autovacuum_analyze_scale_factor": 0.05,
     "autovacuum_vacuum_cost_limit": 1000,
 }
+SUPABASE_ROLES = ["anon", "authenticated", "supabase_admin"]
 
 
 def _beside_writes(connection: Any) -> dict[str, bool]:
@@ -73,6 +74,21 @@ def set_autovacuum(apps: Any, schema_editor: Any) -> None:
             schema_editor.execute(f"ALTER TABLE {table} SET ({', '.join(options)})")
 
 
+def hide_from_supabase_api(apps: Any, schema_editor: Any) -> None:
+    """Supabase grants each new table to the roles of its public Data API."""
+    connection = schema_editor.connection
+    if connection.vendor != "postgresql":
+        return
+    tables = [model._meta.db_table for model in apps.get_app_config("streams_app").get_models()]
+    with connection.cursor() as cursor:
+        question = "SELECT count(*) FROM pg_roles WHERE rolname = ANY(%s) AND rolname <> user"
+        cursor.execute(question, [SUPABASE_ROLES])
+        is_supabase = cursor.fetchone()[0] == len(SUPABASE_ROLES)
+        present = sorted({*tables} & {*connection.introspection.table_names(cursor)})
+    if is_supabase and present:
+        schema_editor.execute(f"REVOKE ALL ON {', '.join(present)} FROM anon, authenticated")
+
+
 class Migration(migrations.Migration):
     atomic = False
 
@@ -85,4 +101,5 @@ class Migration(migrations.Migration):
         ),
         RemoveIndex("storedevent", "streams_failed_line"),
         migrations.RunPython(set_autovacuum, migrations.RunPython.noop),
+        migrations.RunPython(hide_from_supabase_api, migrations.RunPython.noop),
     ]

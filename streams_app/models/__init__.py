@@ -9,7 +9,13 @@ from streams_app.models.control import (
     StreamRecord,
     Tally,
 )
-from streams_app.models.inbox import DeadLetter, FailedEvent, ProcessedEvent, StoredEvent
+from streams_app.models.inbox import (
+    CompactedEvent,
+    DeadLetter,
+    FailedEvent,
+    ProcessedEvent,
+    StoredEvent,
+)
 from streams_app.models.outbox import (
     Backfill,
     ErasedRange,
@@ -27,6 +33,7 @@ __all__ = [
     "AuditRecord",
     "Backfill",
     "Checkpoint",
+    "CompactedEvent",
     "DatabaseToken",
     "DeadLetter",
     "ErasedRange",

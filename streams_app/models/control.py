@@ -132,8 +132,8 @@ class Lease(_NotInFixtures):
     machine = models.CharField(max_length=255)
     pid = models.BigIntegerField()
     expires_at = InstantField()
-    # A worker's groups, each as [stream, group, subscriptions]; or the streams that a relay cannot
-    # send, each as [stream, error, since].
+    # A worker's groups, each as [stream, group, subscriptions, queued_by]; or the streams that a
+    # relay cannot send, each as [stream, error, since].
     serves = models.JSONField(default=list)
     # A worker's calls in flight, each as [stream, group, count].
     calls = models.JSONField(null=True)

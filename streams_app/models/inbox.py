@@ -59,6 +59,33 @@ class ProcessedEvent(models.Model):
         return f"{self.type} {self.business_id}"
 
 
+class CompactedEvent(models.Model):
+    """What stays of an old `ProcessedEvent`: enough to recognise a repeat of its business ID."""
+
+    pk = models.CompositePrimaryKey("business_hash", "scope_hash")
+    # The widest come first, so that PostgreSQL adds no padding.
+    business_hash = models.BigIntegerField()
+    scope_hash = models.BigIntegerField()
+    data_hash = models.BigIntegerField()
+    processed_at = InstantField()
+    attempt = models.IntegerField()
+    version = models.IntegerField(null=True)
+    stream = models.CharField(max_length=120)
+    group = models.CharField(max_length=100)
+    type = models.CharField(max_length=255)
+    tenant = tenant_field()
+
+    class Meta:
+        default_permissions = ()
+        indexes = (models.Index(fields=["stream", "processed_at"], name="streams_compacted_age"),)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.business_hash}"
+
+
+COMPACTED_FIELDS = [field.name for field in CompactedEvent._meta.concrete_fields]
+
+
 class Phase(StrEnum):
     """Where a stored event stands. `consumer/stored/transitions.py` has the ways between these."""
 

@@ -12,7 +12,8 @@ from streams_app.core.chunks import in_chunks
 from streams_app.core.hashing import hash64
 from streams_app.core.message import NO_CONTEXT, Context
 from streams_app.db.aliases import outbox_aliases
-from streams_app.models import OutboxEvent, ProcessedEvent, StoredEvent
+from streams_app.models import CompactedEvent, OutboxEvent, ProcessedEvent, StoredEvent
+from streams_app.models.inbox import COMPACTED_FIELDS
 from streams_app.operations.reasons import Reason
 from streams_app.operations.selection import with_id_or_type
 
@@ -121,6 +122,28 @@ class Stories:
         for condition in (named, *more):
             self._add_published(self._outbox(condition & earlier, self.size + 1))
         self._add_records(named, before and before.instant)
+
+    def add_compacted(self) -> None:
+        """They have only the hash of their business ID, which is then one of the terms."""
+        terms = {hash64(term): term for term in self.terms}
+        for alias in self.aliases:
+            rows = CompactedEvent.objects.using(alias).filter(business_hash__in=terms)
+            for values in rows.values(*COMPACTED_FIELDS)[:_MOST_ROWS]:
+                row = ProcessedEvent(**values, business_id=terms[values["business_hash"]])
+                row.id = hash64(f"{row.type} {row.business_id}")  # The same for all groups.
+                story = self._first_with_id_of(row) or self._story_of(row, row.processed_at)
+                story.processed.setdefault(row.group, row)
+
+    def _first_with_id_of(self, row: ProcessedEvent) -> Story | None:
+        """Redis may still have the event."""
+        wanted = (row.stream, row.tenant or "", row.type, row.business_id)
+        same = [
+            story
+            for (stream, _, tenant), story in self._found.items()
+            if (stream, tenant, story.type, story.business_id) == wanted
+            and story.time <= row.processed_at
+        ]
+        return min(same, key=_place, default=None)
 
     def add_by_id_or_type(self, term: str) -> None:
         """Only if nothing has that name."""

@@ -77,6 +77,7 @@ class Timeline:
         self._entries: dict[Story, Entry] = {}
         if term:
             self._add_entries(found)
+            found.add_compacted()
             found.add_by_id_or_type(term)
         self.stories, self.earlier = found.newest()
         self.in_trouble = found.in_trouble() if self.earlier or found.before else []

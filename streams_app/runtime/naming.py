@@ -13,7 +13,7 @@ from streams_app.errors import Refused
 
 
 def lease_on(name: str, groups: Sequence[Group] = ()) -> HeldLease:
-    serves = [[*group.stored_as, group.subscriptions] for group in groups]
+    serves = [[*group.stored_as, group.subscriptions, group.queued_by] for group in groups]
     return HeldLease(home_alias(), WORKER_PREFIX + name, get_settings().claim_after, serves)
 
 

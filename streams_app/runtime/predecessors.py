@@ -20,7 +20,7 @@ def release(own_name: str, groups: Sequence[Group], instructions: Instructions) 
         lease.name.removeprefix(WORKER_PREFIX)
         for lease in dead_workers_here(home_alias())
         # One that served other groups is left to the command that serves them.
-        if {(stream, group) for stream, group, _ in lease.serves} <= ours
+        if {(stream, group) for stream, group, *_ in lease.serves} <= ours
     ]
     # While we hold their names, no new worker can start under one.
     leases = [lease for lease in map(naming.lease_on, dead) if lease.acquire()]

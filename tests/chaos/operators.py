@@ -70,6 +70,11 @@ def repair(system, rng):
     system.operate("stream_group", "resume", FEATURES, "projection")
 
 
+def repeat_old_facts(system, rng):
+    code = "from tests.chaos import producer; producer.repeat_old_facts()"
+    system.operate("shell", "-v0", "-c", code)
+
+
 COMMANDS = {
     "pause a group": pause,
     "replay dead letters": replay,
@@ -78,4 +83,5 @@ COMMANDS = {
     "backfill a model": backfill,
     "erase a key": erase,
     "repair a hole": repair,
+    "repeat old facts": repeat_old_facts,
 }

@@ -5,12 +5,15 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 import django
 from django.conf import settings
 from django.db import DatabaseError, InterfaceError, connection, transaction
+from django.db.migrations.recorder import MigrationRecorder
 from django.db.models import Sum
+from django.utils import timezone
 
 KEYS, FEATURE_KEYS = 500, 40
 
@@ -109,6 +112,32 @@ def delay_and_perhaps_cancel(rng):
     with transaction.atomic():
         if fact and rng.random() < 0.5 and features.cancel("delayed", fact.token):
             Committed.objects.filter(id=fact.id).update(cancelled=True)
+
+
+def repeat_old_facts():
+    """They were applied long ago, so housekeeping compacts their rows while the repeats come."""
+    from streams_app.consumer import dedup
+    from streams_app.consumer.delivery import Delivery
+    from streams_app.core.declarations import registry
+    from streams_app.core.entries import Entry
+    from streams_app.db import registration
+    from streams_app.models import ProcessedEvent
+    from streams_app.outbox import write
+    from tests.chaos.streams import ledger
+
+    registration.recall()
+    groups = [group for group in registry.groups_of("ledger") if group.handler_for("posted")]
+    long_ago = timezone.now() - timedelta(days=40)
+    with transaction.atomic():
+        MigrationRecorder(connection).migration_qs.update(applied=long_ago - timedelta(days=1))
+        for n in range(30):
+            data = {"seq": 1, "token": uuid.uuid4().hex, "poison": False, "fails": 0}
+            fields = write.new_message("posted", data, data["token"], KEYS).to_fields()
+            for group in groups:
+                row = dedup.row_of(Delivery(group, Entry(-1, "1-0", fields)))._asdict()
+                names = {"stream": "ledger", "group": group.stored_name}
+                ProcessedEvent.objects.create(**row, **names, processed_at=long_ago)
+            ledger.publish("posted", data, key=KEYS, business_id=data["token"], delay=n / 10)
 
 
 def main(seed, allowance):

@@ -34,13 +34,14 @@ from streams_app.db.connections import close_connections
 from streams_app.db.loans import borrow
 from streams_app.db.pool import ConnectionPool
 from streams_app.management.commands.stream_audit import Command as AuditCommand
-from streams_app.models import DeadLetter, Lease, OutboxEvent, StoredEvent
+from streams_app.models import DeadLetter, Lease, OutboxEvent, ProcessedEvent, StoredEvent
 from streams_app.operations import dead_letters
 from streams_app.operations.replay import Replay
 from streams_app.outbox import write
 from streams_app.outbox.relay import Relay
 from streams_app.runtime import predecessors
 from streams_app.runtime.instructions import Instructions
+from streams_app.runtime.leader import compact_dedup
 from streams_app.runtime.task import OUTAGES, Task
 from streams_app.tasks import declared
 from tests.ledger.models import Committed, Effect
@@ -294,6 +295,19 @@ class Driver:
         with self.trips.counting(False):
             self.publish(events)
             self.work()
+
+    def repeat(self):
+        """Publish each fact once more."""
+
+        def repeat_all():
+            for row in OutboxEvent.objects.order_by("id"):
+                self._publish(json.loads(row.data), row.key)
+
+        self._aside(repeat_all)
+
+    def compact(self):
+        """Sooner than housekeeping would, so that a restore brings their events back too."""
+        self._until_it_works(lambda: compact_dedup.compact(ProcessedEvent.objects.all()))
 
     def mend(self):
         self.is_mended = True

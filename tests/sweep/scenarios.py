@@ -52,6 +52,10 @@ SCENARIOS = {
         promises=(Promise("g", may_repeat="TRUE"),),
         is_foreign=True,
     ),
+    "compaction": Scenario(
+        ["prepare a, b", "repeat", "compact", "work", "publish a", "settle"],
+        promises=(Promise("g", **POSTED),),
+    ),
     "batch": Scenario(["publish a, b, a fails, b, a twice, c", "settle"], {"batch": 10}),
     "debounce": Scenario(
         ["publish a, a, b", "work", "publish a", "settle"],

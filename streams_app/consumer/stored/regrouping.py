@@ -14,6 +14,7 @@ from streams_app.core.declarations import Group
 from streams_app.core.entries import to_position
 from streams_app.db import catalog, paging
 from streams_app.db.transactions import guarded_transaction
+from streams_app.errors import GroupInUse
 from streams_app.models import StoredEvent
 from streams_app.models.fields import TENANT
 
@@ -39,8 +40,13 @@ def _rows(group: Group) -> Iterator[_Row]:
 def regroup(group: Group) -> None:
     """Before anything joins a queue. It can be interrupted, and run by several at once."""
     alias, record = group.options.using, catalog.group_record(*group.stored_as)
-    if record.filter(queued_by=group.queued_by).exists():
+    if (before := record.values_list("queued_by", flat=True).first()) == group.queued_by:
         return
+    if earlier := catalog.workers_queuing_by(group, before):  # They would look in the old queues.
+        raise GroupInUse(
+            f"Group {group} has changed keys_per_tenant or ordered, so it waits until the workers "
+            f"with the earlier code have stopped: {', '.join(earlier)}."
+        )
     if moved := {row.id: row.new_queue for row in _rows(group) if row.new_queue != row.old_queue}:
         _assign(alias, _places(group, set(moved.values())), "place")
         _assign(alias, moved, "queue", "active_queue")

@@ -18,8 +18,8 @@ def delete(
     rows: "QuerySet[Any]", deadline: float, remove: Callable[[Any], object] = raw_delete
 ) -> bool:
     """Delete in batches until the deadline, and at least one. Return whether more may be left."""
-    while ids := list(rows.values_list("id", flat=True)[:BATCH]):
-        remove(rows.model._base_manager.using(rows.db).filter(id__in=ids))
+    while ids := list(rows.values_list("pk", flat=True)[:BATCH]):
+        remove(rows.model._base_manager.using(rows.db).filter(pk__in=ids))
         if len(ids) < BATCH or time.monotonic() > deadline:
             break
     return len(ids) == BATCH

@@ -1,6 +1,6 @@
-"""Delete old dedup rows and decided dead letters, once their events cannot come again."""
+"""Remove old dedup rows and decided dead letters, once their events cannot come again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,32 +13,41 @@ from streams_app.core import clock, codec
 from streams_app.core.declarations import registry
 from streams_app.core.entries import id_instant, to_entry_id, to_position
 from streams_app.errors import InvalidEvent
-from streams_app.models import PartitionCursor, ProcessedEvent, StoredEvent
+from streams_app.models import CompactedEvent, PartitionCursor, ProcessedEvent, StoredEvent
 from streams_app.outbox.cursor import lost_rows, sent_rows, unsent_rows
 from streams_app.outbox.progress import Progress
 from streams_app.runtime.leader.batches import delete, raw_delete
+from streams_app.runtime.leader.compact_dedup import compact, may_be_compacted
 
 CLOCK_SKEW = 3600 * clock.SECOND
 State = StoredEvent.State
 Audited = Sequence[tuple[PartitionCursor, int]]
 """Each cursor, with the position up to which every group is audited."""
+_Job = tuple["QuerySet[Any]", Callable[[Any], object]]
+"""Rows, and what removes a batch of them."""
 
 
-def _expired(stream: str, alias: str, limit: int, audited_until: int) -> "Iterator[QuerySet[Any]]":
+def _expired(stream: str, alias: str, limit: int, audited_until: int) -> Iterator[_Job]:
     settings = get_settings()
     processed = ProcessedEvent.objects.using(alias).filter(stream=stream).order_by("processed_at")
-    cutoffs = {True: clock.ago(settings.keep_processed)}
-    if settings.keep_business_ids is not None:
+    # `__in` keeps a comparison in the SQL, which SQLite and MySQL need for the index.
+    generated, given = (processed.filter(generated_id__in=[kind]) for kind in (True, False))
+    old, keep_ids = min(limit, clock.ago(settings.keep_processed)), settings.keep_business_ids
+    yield generated.filter(processed_at__lt=old), raw_delete
+    if keep_ids is not None:
         # The audit would take a repeat for a hole, if the ID that it repeated were gone.
-        cutoffs[False] = audited_until - int(settings.keep_business_ids * clock.SECOND)
-    for generated, cutoff in cutoffs.items():
-        # `__in` keeps a comparison in the SQL, which SQLite and MySQL need for the index.
-        kind = processed.filter(generated_id__in=[generated])
-        yield kind.filter(processed_at__lt=min(limit, cutoff))
+        cutoff = min(limit, audited_until - int(keep_ids * clock.SECOND))
+        compacted = CompactedEvent.objects.using(alias).filter(stream=stream)
+        for rows in (given, compacted.order_by("processed_at")):
+            yield rows.filter(processed_at__lt=cutoff), raw_delete
+    if keep_ids is None or keep_ids > settings.keep_processed:
+        # A worker that has just found no row relies on the unique index for any newer one.
+        settled = given.filter(processed_at__lt=min(old, clock.now() - CLOCK_SKEW))
+        yield may_be_compacted(settled), compact
     decided = StoredEvent.objects.using(alias).filter(
         state__in=[State.RESOLVED, State.DISCARDED], stream=stream
     )
-    yield decided.filter(updated_at__lt=min(limit, clock.ago(settings.keep_processed)))
+    yield decided.filter(updated_at__lt=old), decisions.prune
 
 
 def prune(
@@ -51,15 +60,15 @@ def prune(
 ) -> bool:
     now = clock.now()
     if not any(
-        rows.values_list("id")[:1] for a in aliases for rows in _expired(stream, a, now, now)
+        rows.values_list("pk")[:1] for a in aliases for rows, _ in _expired(stream, a, now, now)
     ):
         return False
     times = [*_times_in_redis(stream, keys, progress), *_times_in_outboxes(stream, keys, aliases)]
     limits = min([now, *(time - CLOCK_SKEW for time in times)]), min([now, *_unaudited(audited)])
     more = [
-        delete(rows, deadline, decisions.prune if rows.model is StoredEvent else raw_delete)
+        delete(rows, deadline, remove)
         for alias in aliases
-        for rows in _expired(stream, alias, *limits)
+        for rows, remove in _expired(stream, alias, *limits)
     ]
     return any(more)
 
