@@ -111,10 +111,8 @@ def test_autovacuum_is_set_except_where_the_user_has(world, old_tables):
 @pytest.mark.parametrize("format_version", [2])
 @pytest.mark.parametrize("is_supabase", [True, False])
 def test_supabases_public_roles_lose_their_grants(world, old_tables, is_supabase):
-    cursor, roles = (
-        connection.cursor(),
-        ["anon", "authenticated", "supabase_admin"][: 2 + is_supabase],
-    )
+    cursor = connection.cursor()
+    roles = ["anon", "authenticated", *["supabase_admin"] * is_supabase]
     cursor.execute("; ".join(f"CREATE ROLE {role}" for role in roles))
     try:
         cursor.execute("GRANT ALL ON ALL TABLES IN SCHEMA public TO anon, authenticated")
