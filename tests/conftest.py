@@ -8,8 +8,10 @@ import pytest
 from django.core.management import call_command
 from django.core.management.color import no_style
 from django.db import connections
+from django.dispatch import Signal
 from django.test import TransactionTestCase
 
+from streams_app import signals
 from streams_app.core.declarations import registry
 from streams_app.db import identity
 from streams_app.outbox.notify import waker
@@ -78,6 +80,14 @@ def declarations(request, monkeypatch):
     if "example_declarations" not in request.fixturenames:
         monkeypatch.setattr(registry, "streams", {})
         monkeypatch.setattr(registry, "_groups", {})
+
+
+@pytest.fixture(autouse=True)
+def receivers(monkeypatch):
+    """A weak receiver would otherwise outlive its test, until a collection."""
+    for signal in vars(signals).values():
+        if isinstance(signal, Signal):
+            monkeypatch.setattr(signal, "receivers", list(signal.receivers))
 
 
 @pytest.fixture

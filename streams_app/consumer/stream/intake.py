@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from streams_app.broker import GroupReader
+from streams_app.broker.groups import BYTES_PER_READ
 from streams_app.conf import get_settings
 from streams_app.consumer.delivery import Delivery
 from streams_app.consumer.outboxes import Outboxes
@@ -20,6 +21,7 @@ from streams_app.consumer.stream.copies import pending_of_keys
 from streams_app.consumer.stream.in_flight import InFlight, by_partition
 from streams_app.consumer.stream.ordering import PendingAhead
 from streams_app.consumer.stream.restore import Restorer, Store
+from streams_app.core import chunks
 from streams_app.core.declarations import Group
 from streams_app.core.entries import Entry
 
@@ -92,7 +94,10 @@ class Intake(Source):
         wanted = min(wanted, GLANCE) if self.aside.keys else wanted
         if not (self.claim_is_due and self._claim(max(wanted, 1))):
             self._read(wanted)
-        self.in_flight.take(ready := self._in_order()[: demand.events])
+        # What an earlier read has left must not make a batch larger than one read would.
+        limits = {"most_items": demand.events, "most_bytes": BYTES_PER_READ}
+        ready = next(chunks.bounded(self._in_order(), lambda one: one.size, **limits), [])
+        self.in_flight.take(ready)
         held_up = () if ready else self.in_flight.waiting
         if self.aside.keys and self.aside.goes_on(held_up, self._checkpoint):
             self._step_aside()
