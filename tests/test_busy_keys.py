@@ -1,6 +1,7 @@
 """A busy key delays no other key, and costs little while it waits."""
 
 import threading
+from itertools import pairwise
 
 import pytest
 from django.db import OperationalError
@@ -231,7 +232,7 @@ def test_a_worker_that_stands_aside_only_glances_and_takes_over_when_the_other_s
     first = world.background()
     world.wait_for_effects(1)
     world.background()
-    wait_for(lambda: 3 in released)
+    wait_for(lambda: (30, 3) in pairwise(released))
     first.worker.stopping.set()
     world.wait_for_effects(250)
     world.assert_in_order(250)

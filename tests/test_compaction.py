@@ -10,9 +10,10 @@ from django.utils import timezone
 
 from streams_app import Stream, context
 from streams_app.db import inbox
-from streams_app.models import CompactedEvent, DeadLetter, OutboxEvent, ProcessedEvent
+from streams_app.models import CompactedEvent, DeadLetter, GroupRecord, OutboxEvent, ProcessedEvent
 from streams_app.runtime.leader import batches
-from tests.world import numbers, recorder
+from streams_app.runtime.leader.compact_dedup import compact
+from tests.world import numbers, on_mysql, recorder
 
 
 @pytest.fixture
@@ -22,6 +23,7 @@ def age(world):
     migrations.update(applied=timezone.now() - timedelta(days=365))
 
     def age(days=40):
+        """The entries that Redis holds keep their times."""
         world.configure(KEEP_OUTBOX=0)
         world.burst()
         assert not OutboxEvent.objects.exists()
@@ -118,6 +120,47 @@ def test_compacted_ids_expire_with_keep_business_ids(world, age):
         assert counts() == (0, left)
 
 
+def test_a_whole_batch_of_them_expires(world):
+    world.declare()
+    world.configure(KEEP_BUSINESS_IDS="35d")
+    old = {"stream": "s", "processed_at": timezone.now() - timedelta(days=40), "attempt": 1}
+    rows = [CompactedEvent(business_hash=n, scope_hash=0, data_hash=0, **old) for n in range(1500)]
+    new = old | {"processed_at": timezone.now()}
+    rows.append(CompactedEvent(business_hash=7, scope_hash=1, data_hash=0, **new))
+    CompactedEvent.objects.bulk_create(rows)
+    world.burst()
+    assert counts() == (0, 1)
+
+
+@pytest.mark.parametrize("was_compacted", [False, True])
+def test_a_reapply_of_old_entries_leaves_their_key_on_its_newest(world, age, was_compacted):
+    """Their rows stay whole while Redis holds them, but a producer can hand them over later."""
+    world.declare()
+    world.burst()
+    GroupRecord.objects.update(registered_at=timezone.now() - timedelta(days=100))
+    sent = timezone.now() - timedelta(days=41)
+    for n, more in enumerate([{}, {"businessid": "b"}]):
+        fields = {"specversion": "1.0", "source": "other", "type": "t", "subject": "k", **more}
+        fields |= {"id": f"e{n}", "data": f'{{"n":{n}}}', "time": sent.isoformat()}
+        world.redis().xadd("s", fields, id=f"{sent.timestamp():.0f}000-{n}")
+    age()
+    assert counts()[1] == 0
+    if was_compacted:
+        compact(ProcessedEvent.objects.filter(business_id="b"))
+    world.command("stream_replay", "s", "g", "--since", "60d", "--reapply")
+    world.burst()
+    assert world.effects() == ([0, 1] if was_compacted else [0, 1, 0, 1])
+
+
+@on_mysql
+def test_the_two_tables_may_differ_in_collation(world):
+    cursor, change = connection.cursor(), "CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_"
+    cursor.execute(f"ALTER TABLE {inbox.COMPACTED} {change}unicode_520_ci")
+    world.declare().publish("t", {"n": 0}, business_id="b")
+    world.burst()
+    assert world.effects() == [0]
+
+
 def test_a_compaction_that_fails_half_way_loses_no_row(world, age, monkeypatch):
     world.declare().publish("t", {"n": 0}, business_id="b")
     monkeypatch.setattr(
@@ -135,8 +178,10 @@ def test_the_timeline_still_says_that_an_id_was_applied(world, age, admin_client
     long_ago = timezone.now() - timedelta(days=41)
     world.redis().xadd("s", {"n": 17}, id=f"{long_ago.timestamp():.0f}000-0")
     age()
-    world.redis().xtrim("s", maxlen=0 if is_trimmed else 1, approximate=False)
+    if is_trimmed:
+        world.redis().xtrim("s", maxlen=0, approximate=False)
+        world.burst()
     page = admin_client.get(reverse("admin:streams_app_timeline_changelist"), {"q": "17"})
-    assert counts() == (0, 2)
+    assert counts() == ((0, 2) if is_trimmed else (2, 0))
     assert [story["business_id"] for story in page.context["stories"]] == ["17"]
     assert page.text.count(">processed<") == 2

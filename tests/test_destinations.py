@@ -9,11 +9,17 @@ from django.core.exceptions import ImproperlyConfigured
 from prometheus_client import generate_latest
 
 from streams_app import Stream, context
+from streams_app.consumer.delivery import Delivery
+from streams_app.consumer.failure import Failure
+from streams_app.consumer.gates.breaker import Breakers
+from streams_app.consumer.outcome import Kind, Outcome, dead
 from streams_app.consumer.stored.due import DueInTurns
 from streams_app.consumer.turns import Standings, turn_of
 from streams_app.core.declarations import registry
+from streams_app.core.entries import Entry
 from streams_app.models import DeadLetter, HandlerState, ProcessedEvent, StoredEvent
 from streams_app.observability.metrics import StatusCollector
+from streams_app.outbox.write import new_message
 from streams_app.runtime.leader import prune_records
 from tools.processes import wait_for
 
@@ -317,3 +323,20 @@ def test_a_typed_handlers_destination_must_be_one_of_its_fields():
 
     with pytest.raises(ImproperlyConfigured, match=r"not 'hots'\. Did you mean 'host'"):
         Stream("s").handler(Due, group="g", destination="hots")
+
+
+def test_a_failure_uses_no_attempt_while_all_are_down_even_if_a_success_follows(world):
+    world.declare(destination="to", max_attempts=1)
+    world.burst()
+    (group,) = registry.groups()
+
+    def outcome(n, to, *, fails=True):
+        run = [Delivery(group, Entry(-1, f"1-{n}", new_message("t", {"to": to}).to_fields()))]
+        if not fails:
+            return Outcome(Kind.PROCESSED, run)
+        return dead(run[0], Failure.of(ConnectionError(), *run))._replace(handler_failed=True)
+
+    breakers = Breakers(group)
+    breakers.review([outcome(n, f"host {n}") for n in range(12)])
+    reviewed = breakers.review([outcome(20, "a"), outcome(21, "a", fails=False)])
+    assert [one.kind for one in reviewed] == [Kind.DEFERRED, Kind.PROCESSED]

@@ -273,3 +273,29 @@ def test_a_long_error_is_cut_before_it_is_masked(monkeypatch):
     body = "<a>token=Zq9Zq9</a>" * 100_000
     texts = [mask_error(body), mask_traceback(f"File a\n{body}\n" * 30 + "the end")]
     assert max(lengths) < 21_000 and "Zq9" not in "".join(texts) and texts[1].endswith("the end")
+
+
+@pytest.mark.parametrize(
+    ("url", "secret"),
+    [
+        ("https://hooks.example/services/T0000/B0000/{}", "aB3dEf9hIjKl2mNoPq7sTuVw"),
+        ("https://chat.example/bot{}/sendMessage?x=1", "123456:AAHdqTcvCH1vGWJxfSeofSAs0K5PALD"),
+        ("http://x.example:8080/api/webhooks/1/{}/slack", "x-Yz_kq8WmR2vN5tLb0cJd7HsAe4"),
+    ],
+)
+def test_a_token_in_a_urls_path_is_hidden(url, secret):
+    shown = mask(f"Server error '500' for url '{url.format(secret)}'")
+    assert secret[-12:] not in shown and url.split("/")[2] in shown
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "orders/0193e9c4-7b7e-7c3a-9d2b-6f1e2a3b4c5d/lines",
+        "wiki/List_of_HTTP_status_codes_in_2024",
+        "v2/GetCustomerAccountBalance2",
+        "a-long-slug-of-an-article-about-django",
+    ],
+)
+def test_the_rest_of_a_path_stays_readable(path):
+    assert mask(url := f"https://example.com/{path}") == url

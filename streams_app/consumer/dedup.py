@@ -127,6 +127,11 @@ def note_end(run: Sequence[Delivery]) -> None:
     own.update(processed_at=session_now(alias))
 
 
+def is_written(run: Sequence[Delivery]) -> bool:
+    """Whether the transaction still has what `insert` wrote."""
+    return inbox.has_dedup_row(run[0].group.options.using, row_of(run[0]))
+
+
 def can_go_ahead(run: Sequence[Delivery]) -> bool:
     """Whether its one dedup row may be written with the commit before it."""
     handler = run[0].handler
@@ -162,12 +167,13 @@ def find(deliveries: Sequence[Delivery]) -> dict[Delivery, Applied]:
     if not rows:
         return {}
     alias, hashes = deliveries[0].group.options.using, {row.business_hash for row in rows.values()}
+    # In this order, so that a row is not missed while it moves. And the older record counts.
+    whole = inbox.select_processed(alias, hashes, compacted=False)
+    hashes = {row.business_hash for row in rows.values() if not row.generated_id}
+    compacted = inbox.select_processed(alias, hashes, compacted=True)
     by_hash: dict[int, dict[int, Applied]] = defaultdict(dict)
-    for business_hash, scope, *columns in inbox.select_processed(alias, hashes):
-        record = Applied(*columns)
-        # An event that an operator had applied anyway does not replace the compacted first one.
-        if not record.event_id or scope not in by_hash[business_hash]:
-            by_hash[business_hash][scope] = record
+    for business_hash, scope, *columns in [*whole, *compacted]:
+        by_hash[business_hash][scope] = Applied(*columns)
     found = {}
     for delivery, row in rows.items():
         records = by_hash.get(row.business_hash)

@@ -131,7 +131,7 @@ class Executor:
     def _apply(self, call: Call, following: Callable[[], Run | None] | None) -> None:
         writes = OwnWrites(
             before_handler=partial(_insert_dedup_rows, call),
-            are_intact=partial(dedup.find, call.run),
+            are_intact=partial(dedup.is_written, call.run),
             before_commit=partial(self._before_commit, call),
             commit=partial(self.commits.commit, following=following) if following else None,
             begun=self.commits.take(call.run),

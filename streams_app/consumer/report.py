@@ -155,7 +155,11 @@ def _describe(outcome: Outcome) -> list[str]:
     # A batch commits as one, so it gets one line.
     if outcome.kind is Kind.PROCESSED and len(deliveries) > 1:
         return [f"{len(deliveries)} events {detail}"]
-    return [f"{_name(delivery)} {detail}" for delivery in deliveries]
+    return [f"{_name(delivery)} {detail}{_if_too_new(delivery)}" for delivery in deliveries]
+
+
+def _if_too_new(delivery: Delivery) -> str:
+    return f", on a worker that knows version {delivery.version}" if delivery.is_too_new else ""
 
 
 def _name(delivery: Delivery) -> str:

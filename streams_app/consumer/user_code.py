@@ -11,7 +11,7 @@ from contextvars import Context
 from typing import Any, NamedTuple
 
 from django.core.cache import caches
-from django.db import OperationalError, ProgrammingError, connections, transaction
+from django.db import DatabaseError, OperationalError, connections, transaction
 
 from streams_app.consumer import event_loop
 from streams_app.consumer.call import Call, Calls, UserCodeFailed
@@ -96,7 +96,7 @@ def _base_context(alias: str) -> Context:
 def _are_intact(connection: Any, writes: OwnWrites) -> bool:
     """Where an error leaves the transaction usable, the first look needs no settings put back."""
     if connection.vendor == "mysql":
-        with suppress(ProgrammingError):
+        with suppress(DatabaseError):
             if writes.are_intact():
                 return True
     leftovers.put_settings_back(connection)

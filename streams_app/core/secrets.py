@@ -24,6 +24,10 @@ _UNNAMED = {
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----((?:[^-]|-(?!----))++)"
     ),
 }
+_URL_PATH = re.compile(r"""https?://[^/\s]*+(/[^\s?#"'<>]*+)""")
+_LONG_PART = re.compile(r"[\w:-]{20,}+", re.ASCII)
+_CHANGE_OF_CASE = re.compile(r"[a-z]\d*+[A-Z]|[A-Z]\d*+[a-z]")
+_WORDS = re.compile(r"(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+(?![a-z])|\d++|[_:-])++")
 _NAME = re.compile(
     r"""(?<![\w-])(?P<plain>[\w-]++(?:\[[\w-]*+\]|\.[\w-]++(?=["'=])){0,4}+)  # user[token]=
         ["'\])]{0,2}+[ \t]*+(?:=>|:|=(?!=))[ \t]*+(?:\s++(?=["'\[{]))?        # "token":
@@ -160,7 +164,16 @@ def _named(text: str) -> Iterator[Span]:
             yield Span(start, end, name)
 
 
+def _in_paths(text: str) -> Iterator[Span]:
+    """A webhook's URL often is its secret, as with Slack, Discord and Telegram."""
+    for url in _URL_PATH.finditer(text) if "://" in text else ():
+        for part in _LONG_PART.finditer(text, *url.span(1)):
+            if len(_CHANGE_OF_CASE.findall(part[0])) > 2 and not _WORDS.fullmatch(part[0]):
+                yield Span(*part.span(), "URL")
+
+
 def _all(text: str, known: Known, layers: int) -> Iterator[Span]:
+    yield from _in_paths(text)
     if is_sensitive(text):
         yield from _named(text)
     for name, pattern in _UNNAMED.items():

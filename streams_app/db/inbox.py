@@ -1,12 +1,12 @@
 """Look up dedup rows, and the statements behind the key queue."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper as Connection
 
-from streams_app.db.dialect import PROCESSED, Dialect
+from streams_app.db.dialect import PROCESSED, DedupRow, Dialect
 from streams_app.db.dialects import dialect_of
 from streams_app.db.statements import fetch_hot, marks, numbers
 from streams_app.models import CompactedEvent, StoredEvent
@@ -68,17 +68,20 @@ class Queued(NamedTuple):
         return not self.leads_alone and (is_due or self.phase == Phase.QUEUED)
 
 
-def select_processed(alias: str, business_hashes: Collection[int]) -> list[Any]:
-    """From one snapshot of both tables, so that no row is missed while it is being compacted."""
+def select_processed(alias: str, business_hashes: set[int], *, compacted: bool) -> list[Any]:
+    if not business_hashes:
+        return []
     dialect = dialect_of(connection := connections[alias])
     columns = dialect.columns("business_hash scope_hash data_hash type stream group")
     columns += ", COALESCE(tenant, '') AS tenant, COALESCE(version, 1) AS version"
-    selects = (
-        f"SELECT {columns}, event_id FROM {PROCESSED} WHERE",
-        f"SELECT {columns}, '' AS event_id FROM {COMPACTED} WHERE",
-    )
-    each = (dialect.look_up(select, "business_hash", business_hashes) for select in selects)
-    return fetch_hot(connection, " UNION ALL ".join(each))
+    rest = f"'' AS event_id FROM {COMPACTED}" if compacted else f"event_id FROM {PROCESSED}"
+    sql = dialect.look_up(f"SELECT {columns}, {rest} WHERE", "business_hash", business_hashes)
+    return fetch_hot(connection, sql)
+
+
+def has_dedup_row(alias: str, row: DedupRow) -> bool:
+    same = f"business_hash = {row.business_hash:d} AND scope_hash = {row.scope_hash:d}"
+    return bool(fetch_hot(connections[alias], f"SELECT 1 FROM {PROCESSED} WHERE {same}"))
 
 
 def select_applied_events(

@@ -25,7 +25,7 @@ from streams_app.db.dialect import (
     session_values,
     socket_of,
 )
-from streams_app.db.statements import execute, fetch
+from streams_app.db.statements import execute, fetch, insert_rows
 
 _LOCK_CODES = (1205, 1213, 1020)
 _RUN_AGAIN_CODES = (1213, 1020)
@@ -180,17 +180,23 @@ class MySQL(Dialect):
         return inserted
 
     def commit_and_chain(self, connection: Any, ahead: Ahead) -> Chain:
-        """It saves the two round trips that switch autocommit on and off again."""
-        if connection.savepoint_ids:
+        """It saves the two round trips that switch autocommit on and off again.
+
+        The last event's outcome waits for this, and MySQL would wait a whole second for a rival.
+        """
+        if connection.savepoint_ids or not connection.mysql_is_mariadb:
             return Chain.UNSUPPORTED
         connection._commit()
         with suppress(Error):
-            if self.insert_dedup(connection, [ahead.row], ahead.shared, ahead.timeout):
+            _limit(connection, ahead.timeout, None)
+            if insert_rows(connection, self._insert_within(0), [ahead.row + ahead.shared]):
                 return Chain.BEGUN
         return Chain.NOT_BEGUN
 
     def _dedup_template(self, connection: Any) -> str:
+        return self._insert_within(LOCK_WAIT if connection.mysql_is_mariadb else None)
+
+    def _insert_within(self, seconds: int | None) -> str:
         insert = f"INSERT IGNORE INTO {PROCESSED} ({self.columns(DEDUP_COLUMNS)}) VALUES {{}}"
-        if connection.mysql_is_mariadb:
-            return f"SET STATEMENT innodb_lock_wait_timeout = {LOCK_WAIT} FOR {insert}"
-        return insert
+        limit = f"SET STATEMENT innodb_lock_wait_timeout = {seconds} FOR"
+        return insert if seconds is None else f"{limit} {insert}"

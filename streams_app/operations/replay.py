@@ -6,9 +6,10 @@ from datetime import datetime
 
 from streams_app.audit.ledger import ledgers
 from streams_app.broker import Broker, StreamKey
-from streams_app.consumer.stored import regrouping
+from streams_app.consumer import dedup
+from streams_app.consumer.stored import held, regrouping
 from streams_app.consumer.stored.held import Held, forgotten_before
-from streams_app.consumer.stored.key_history import Sent
+from streams_app.consumer.stored.key_history import Key, Sent
 from streams_app.consumer.stored.requeue import QUEUED, Request, requeue
 from streams_app.core.declarations import Group
 from streams_app.core.entries import Entry
@@ -49,14 +50,24 @@ class Replay:
                     yield sent._replace(is_on_its_way=at[sent.id] > passed)
 
     def _from_redis(self) -> Iterator[Sent]:
-        forgotten = forgotten_before(self.group)
-        for sent in (sent for own in self.held.events.values() for sent in own.values()):
-            if not self._is_in_range(sent.time):
-                continue
-            if sent.created_at < forgotten and not self.request.reapply:
+        forgotten, each = forgotten_before(self.group), self.held.events.values()
+        wanted = [sent for own in each for sent in own.values() if self._is_in_range(sent.time)]
+        old = [sent for sent in wanted if sent.created_at < forgotten]
+        unknown = self._keys_of_compacted(old) if self.request.reapply else {s.key for s in old}
+        for sent in wanted:
+            if sent.created_at < forgotten and sent.key in unknown:
                 self.counts[FORGOTTEN] += 1
             else:
                 yield sent
+
+    def _keys_of_compacted(self, events: list[Sent]) -> set[Key]:
+        """Such a row cannot tell the event that was applied from its duplicates."""
+        keys = set()
+        for chunk in held.load(self.group, events):
+            dedup.prepare(chunk)
+            records = dedup.find(list(chunk)).items()
+            keys |= {chunk[delivery].key for delivery, applied in records if not applied.event_id}
+        return keys
 
     def steps(
         self, actor: str, parcel: Iterable[tuple[StreamKey, list[Entry]]] = ()

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 
-from django.db.models import Count, Min, Q, QuerySet
+from django.db.models import Count, F, Min, Q, QuerySet
 from django.db.models.functions import Coalesce
 
 from streams_app.broker import Broker, server
@@ -224,7 +224,9 @@ def _add_stored_events(status: Status, alias: str) -> None:
 def _add_some_stored_events(status: Status, rows: QuerySet[StoredEvent]) -> None:
     state = StoredEvent.State
     dead = rows.filter(state=state.DEAD).values_list("stream", "group")
-    totals = dead.annotate(Count("id"), Count("active_queue", distinct=True), Min("updated_at"))
+    # An event that was given no key has one of its own, which no later event can share.
+    keys = Count("active_queue", distinct=True, filter=~Q(key=F("event_id")))
+    totals = dead.annotate(Count("id"), keys=keys, first=Min("updated_at"))
     for stream, name, count, holding, first in totals:
         group = status.stream(stream).group(name)
         group.dead += count

@@ -131,19 +131,7 @@ class Stories:
             for values in rows.values(*COMPACTED_FIELDS)[:_MOST_ROWS]:
                 row = ProcessedEvent(**values, business_id=terms[values["business_hash"]])
                 row.id = hash64(f"{row.type} {row.business_id}")  # The same for all groups.
-                story = self._first_with_id_of(row) or self._story_of(row, row.processed_at)
-                story.processed.setdefault(row.group, row)
-
-    def _first_with_id_of(self, row: ProcessedEvent) -> Story | None:
-        """Redis may still have the event."""
-        wanted = (row.stream, row.tenant or "", row.type, row.business_id)
-        same = [
-            story
-            for (stream, _, tenant), story in self._found.items()
-            if (stream, tenant, story.type, story.business_id) == wanted
-            and story.time <= row.processed_at
-        ]
-        return min(same, key=_place, default=None)
+                self._story_of(row, row.processed_at).processed[row.group] = row
 
     def add_by_id_or_type(self, term: str) -> None:
         """Only if nothing has that name."""

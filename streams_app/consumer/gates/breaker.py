@@ -54,6 +54,10 @@ def identities_of(delivery: Delivery) -> tuple[int, int]:
     return states.of_destination(delivery), states.of_all_destinations(states.of_handler(delivery))
 
 
+def _counted_by(delivery: Delivery) -> tuple[int, ...]:
+    return identities_of(delivery)[: 1 + bool(delivery.destination)]
+
+
 class Breakers:
     """A group's. Only a failure, or news of one, makes them ask the database."""
 
@@ -98,17 +102,20 @@ class Breakers:
         for outcome in outcomes:
             first = outcome.deliveries[0]
             if first.handler and (_has_failed(outcome) or is_probe(first)):
-                for name in identities_of(first)[: 1 + bool(first.destination)]:
-                    failed = in_a_row.setdefault(name, [])
-                    failed += outcome.deliveries
-                    if is_probe(first) or name in self.failing or len(failed) >= FAILURES_TO_OPEN:
-                        names[name] = first
+                own = _counted_by(first)
+                for name in own:
+                    in_a_row.setdefault(name, []).extend(outcome.deliveries)
+                may_open = any(len(in_a_row[name]) >= FAILURES_TO_OPEN for name in own)
+                if may_open or is_probe(first) or not self.failing.isdisjoint(own):
+                    names |= dict.fromkeys(own, first)
             if outcome.kind is Kind.PROCESSED and (in_a_row or self.failing):
                 for name in identities_of(first):
                     in_a_row.pop(name, None)
                     if name in self.failing:
                         names[name] = first
-        return names | {name: failed[0] for name, failed in in_a_row.items()}
+        for first in (delivery for failed in in_a_row.values() for delivery in failed):
+            names |= dict.fromkeys(_counted_by(first), first)
+        return names
 
     def _release(self, identity: int, near: int | None, waits_for: str | None) -> None:
         for lot in self.lots(identity):

@@ -200,7 +200,7 @@ class Intake(Source):
         """Another worker is getting on with these keys, and stores them if it finds them slow."""
         self.aside.begin(self.in_flight.waiting, self._checkpoint)
         self.let_go(of_all=True)
-        self.look_at = self.aside.until
+        self._stalled, self.look_at = set(), self.aside.until
 
     def _store_behind_copies(self, held: list[Delivery]) -> None:
         keys = {delivery.key for delivery in held}

@@ -122,7 +122,7 @@ class Command(StreamsCommand):
             for line in lines:
                 self.stdout.write(printable(f"{audit.group} {line}."))
         if groups:
-            self.stdout.write("Order is that of first applications; a reapply leaves no record.")
+            self.stdout.write("Order was checked for each event's first run only.")
 
     def _print_models(self, models: list[ModelAudit]) -> None:
         if models:

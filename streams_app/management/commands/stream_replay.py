@@ -107,7 +107,12 @@ class Command(StreamsCommand):
                 f"Left {counts[AHEAD]:,} that the group has not finished reading up to. They come "
                 "in their turn. If it had skipped some, run this again once it has caught up."
             )
-        if counts[FORGOTTEN]:
+        if counts[FORGOTTEN] and request.reapply:
+            self.stderr.write(
+                f"Left {counts[FORGOTTEN]:,} whose keys have compacted dedup rows, which cannot "
+                "tell an applied event from its duplicates."
+            )
+        elif counts[FORGOTTEN]:
             self.stderr.write(
                 f"Left {counts[FORGOTTEN]:,} that are older than the group's dedup rows, so they "
                 "may have been applied. Pass --reapply to queue them all the same."

@@ -18,8 +18,11 @@ def delete(
     rows: "QuerySet[Any]", deadline: float, remove: Callable[[Any], object] = raw_delete
 ) -> bool:
     """Delete in batches until the deadline, and at least one. Return whether more may be left."""
-    while ids := list(rows.values_list("pk", flat=True)[:BATCH]):
-        remove(rows.model._base_manager.using(rows.db).filter(pk__in=ids))
+    first, *others = (field.name for field in rows.model._meta.pk_fields)
+    # A list of composite keys would become a thousand ORs, which SQLite refuses.
+    table = rows if others else rows.model._base_manager.using(rows.db)
+    while ids := list(rows.values_list(first, flat=True)[:BATCH]):
+        remove(table.filter(**{f"{first}__in": ids}).order_by())
         if len(ids) < BATCH or time.monotonic() > deadline:
             break
     return len(ids) == BATCH

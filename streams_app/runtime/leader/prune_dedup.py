@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db.models import QuerySet
 
@@ -27,22 +27,32 @@ _Job = tuple["QuerySet[Any]", Callable[[Any], object]]
 """Rows, and what removes a batch of them."""
 
 
-def _expired(stream: str, alias: str, limit: int, audited_until: int) -> Iterator[_Job]:
+class _Limits(NamedTuple):
+    """Times before which a dedup row is no longer needed for some purpose."""
+
+    redelivery: int
+    audit: int
+    replay: int
+    """Of the entries that Redis holds. A reapply must know which of them were applied."""
+
+
+def _expired(stream: str, alias: str, limits: _Limits) -> Iterator[_Job]:
     settings = get_settings()
     processed = ProcessedEvent.objects.using(alias).filter(stream=stream).order_by("processed_at")
     # `__in` keeps a comparison in the SQL, which SQLite and MySQL need for the index.
     generated, given = (processed.filter(generated_id__in=[kind]) for kind in (True, False))
-    old, keep_ids = min(limit, clock.ago(settings.keep_processed)), settings.keep_business_ids
+    old = min(limits.redelivery, clock.ago(settings.keep_processed))
+    keep_ids = settings.keep_business_ids
     yield generated.filter(processed_at__lt=old), raw_delete
     if keep_ids is not None:
         # The audit would take a repeat for a hole, if the ID that it repeated were gone.
-        cutoff = min(limit, audited_until - int(keep_ids * clock.SECOND))
+        cutoff = min(limits.redelivery, limits.audit - int(keep_ids * clock.SECOND))
         compacted = CompactedEvent.objects.using(alias).filter(stream=stream)
         for rows in (given, compacted.order_by("processed_at")):
             yield rows.filter(processed_at__lt=cutoff), raw_delete
     if keep_ids is None or keep_ids > settings.keep_processed:
         # A worker that has just found no row relies on the unique index for any newer one.
-        settled = given.filter(processed_at__lt=min(old, clock.now() - CLOCK_SKEW))
+        settled = given.filter(processed_at__lt=min(old, limits.replay, clock.now() - CLOCK_SKEW))
         yield may_be_compacted(settled), compact
     decided = StoredEvent.objects.using(alias).filter(
         state__in=[State.RESOLVED, State.DISCARDED], stream=stream
@@ -59,16 +69,20 @@ def prune(
     deadline: float,
 ) -> bool:
     now = clock.now()
-    if not any(
-        rows.values_list("pk")[:1] for a in aliases for rows, _ in _expired(stream, a, now, now)
-    ):
+    jobs = (job for alias in aliases for job in _expired(stream, alias, _Limits(now, now, now)))
+    if not any(rows.values_list("pk")[:1] for rows, _ in jobs):
         return False
     times = [*_times_in_redis(stream, keys, progress), *_times_in_outboxes(stream, keys, aliases)]
-    limits = min([now, *(time - CLOCK_SKEW for time in times)]), min([now, *_unaudited(audited)])
+    held = [time for key in keys for time in _first_times(stream, key, "-")]
+    limits = _Limits(
+        redelivery=min([now, *(time - CLOCK_SKEW for time in times)]),
+        audit=min([now, *_unaudited(audited)]),
+        replay=min([now, *(time - CLOCK_SKEW for time in held)]),
+    )
     more = [
         delete(rows, deadline, remove)
         for alias in aliases
-        for rows, remove in _expired(stream, alias, *limits)
+        for rows, remove in _expired(stream, alias, limits)
     ]
     return any(more)
 
@@ -92,11 +106,15 @@ def _times_in_redis(
         if any(group.stored_name not in state.groups for group in progress.groups):
             yield 0  # Redis has lost the stream, and another service may be about to resend it.
         elif through < to_position(state.last_id):
-            for entry in key.entries(f"({to_entry_id(through)}", count=5):
-                # A resent entry is new, but its event is not, so look at both times.
-                yield id_instant(entry.id)
-                with suppress(InvalidEvent):
-                    yield codec.decode(registry.options_of(stream), entry).time
+            yield from _first_times(stream, key, f"({to_entry_id(through)}")
+
+
+def _first_times(stream: str, key: StreamKey, start: str) -> Iterator[int]:
+    """A resent entry is new, but its event is not, so look at both times."""
+    for entry in key.entries(start, count=5):
+        yield id_instant(entry.id)
+        with suppress(InvalidEvent):
+            yield codec.decode(registry.options_of(stream), entry).time
 
 
 def _times_in_outboxes(
