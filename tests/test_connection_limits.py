@@ -48,11 +48,12 @@ def test_djangos_pool_starves_no_group(world, pool):
     for group in "abcdef":
         stream = world.declare(group=group)
     stream.publish("t", latch.data)
-    world.worker(DATABASES=databases(OPTIONS={"pool": pool}))
+    loading = world.at_import("from django.db import connection; connection.ensure_connection()")
+    world.worker(DATABASES=databases(OPTIONS={"pool": pool}), environment=loading)
     latch.entered(6)
     latch.open()
     wait_for(lambda: Effect.objects.count() == 6)
-    assert connections_open() <= 10
+    wait_for(lambda: connections_open() <= 10)
 
 
 @pytest.mark.slow

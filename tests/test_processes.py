@@ -269,7 +269,7 @@ WITHOUT_LINUX = """
 import os
 from streams_app.core import operating_system
 operating_system.adopt_orphans = lambda: False
-del os.memfd_create
+vars(os).pop("memfd_create", None)
 """
 
 

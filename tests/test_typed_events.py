@@ -181,7 +181,8 @@ def test_a_bad_declaration_names_its_cause(declare, message):
 
 
 def test_the_manuals_example(monkeypatch, capsys):
-    manual.load(monkeypatch, "docs/guides/typed-events.md", "Typed events")
+    recipe = manual.load(monkeypatch, page := "docs/guides/typed-events.md", "Typed events")
+    exec(manual.python(page)[1], vars(recipe))
     testing.drain()
     assert capsys.readouterr().out == "200\n"
 

@@ -6,10 +6,10 @@ from io import StringIO
 from typing import Any, NoReturn
 
 from django.core.management.base import CommandParser, OutputWrapper
-from django.db import connections
 
 from streams_app.core import operating_system
 from streams_app.core.declarations import MAX_CONCURRENCY
+from streams_app.db.connections import close_start_up_connections
 from streams_app.errors import Refused
 from streams_app.management import arguments
 from streams_app.management.process import ProcessCommand
@@ -88,7 +88,7 @@ class Command(ProcessCommand):
         self.run_here(replace(worker, groups=groups), options)
 
     def _supervise(self, worker: WorkerOptions, options: dict[str, Any]) -> None:
-        connections.close_all()  # Any that loading the project has opened.
+        close_start_up_connections()
         with (
             self.process(options["verbosity"]),
             stop_requests() as stop,
@@ -117,7 +117,7 @@ class Command(ProcessCommand):
 
     def _work_for_supervisor(self) -> NoReturn:
         link, read_metrics = Link(), None
-        connections.close_all()
+        close_start_up_connections()
         gc.freeze()  # The project's own objects stay, so no collection need look at them.
         with stop_requests() as stop:
             operating_system.allow_interrupts()
