@@ -106,7 +106,7 @@ def test_dlq_replay_goes_in_order_to_the_failed_group_only(world, fix):
     assert "Replayed 6 " in world.command("stream_dlq", "replay", "--all", "--cause", "Reject")
     world.burst()
     world.assert_in_order(6)
-    assert world.effects("fine") == list(range(6))
+    world.assert_in_order(6, "fine")
     action = OperatorAction.objects.get()
     assert (action.action, action.count, action.actor.endswith("(shell)")) == ("replay", 6, True)
     assert set(StoredEvent.objects.values_list("state", flat=True)) == {"resolved"}
