@@ -189,14 +189,20 @@ def test_two_ranges_are_not_sent_at_once(world):
     assert hand_over(world, send_another) == hand_over(world) == 4
 
 
-def test_a_range_of_which_redis_has_lost_a_part_is_not_asked_for(world):
+@pytest.mark.parametrize("lost", ["s:replay:g", "streams_app:sending:s:replay:g", "an entry"])
+def test_a_range_of_which_redis_has_lost_a_part_is_not_asked_for(world, lost):
     def lose(done):
-        if done == 1:
-            world.redis().delete(*world.redis().keys("*s:replay:g"))
+        if done == 1 and lost == "an entry":
+            client = world.redis("s:replay:g")
+            assert client.xdel("s:replay:g", client.xrange("s:replay:g")[-1][0])
+        elif done == 1:
+            assert world.redis(lost).delete(lost)
 
     four_applied(world)
     with pytest.raises(Refused, match="Run this again"):
-        hand_over(world, lose)
+        hand_over(world, lose, reapply=True)
+    world.burst()
+    assert world.effects() == [0, 1, 2, 3]
 
 
 def test_an_interrupted_range_is_dropped_and_holds_up_no_other(world):

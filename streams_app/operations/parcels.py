@@ -32,6 +32,7 @@ from streams_app.outbox.cursor import sent_rows
 logger = logging.getLogger("streams_app")
 
 _REQUEST = b"streams_app_request"
+_PART_LOST = "Redis may have lost a part of the range. Run this again."
 _LOCK_MILLISECONDS = 60_000
 
 
@@ -77,7 +78,7 @@ def _alone(key: StreamKey) -> Iterator[Callable[[], None]]:
 
     def renew() -> None:
         if not hold(_LOCK_MILLISECONDS):
-            raise Refused("Redis may have lost a part of the range. Run this again.")
+            raise Refused(_PART_LOST)
 
     if not hold(_LOCK_MILLISECONDS, take=True):
         raise Refused("Another range is being sent to this group. Try again in a minute.")
@@ -110,14 +111,20 @@ def send(
     }
     with _alone(key) as renew:
         action_for("/".join(names), since, request, actor).add(count)
+        first, written = "", 0
         for done, fields in enumerate(entries):
-            key.call("XADD", "*", *fields)
+            entry_id = key.call("XADD", "*", *fields).decode()
+            first, written = first or entry_id, written + 1
             if not done % PAGE:
                 key.call("PEXPIRE", int(get_settings().keep_outbox * 1000))
                 renew()
             progress(done)
         renew()
-        key.call("XADD", "*", _REQUEST, json.dumps(asked))
+        last = key.call("XADD", "*", _REQUEST, json.dumps(asked)).decode()
+        # The lock can outlive entries: on another node of a Cluster, or on a lagging replica.
+        if key.count_between(first or last, last, written + 1) <= written:
+            key.delete([last])
+            raise Refused(_PART_LOST)
     return count
 
 
