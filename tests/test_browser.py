@@ -93,7 +93,7 @@ def test_secrets_stay_hidden_and_in_place_when_two_operators_edit(world, page):
     for path in ("deadletter/causes/", "timeline/?q=10086", f"deadletter/{row.id}/change/"):
         page.goto(BASE + path)
         expect(page.locator("#content")).to_contain_text("/pay/********?api_key=********")
-        assert "Zq9" not in page.content()
+        assert not any(f"Zq9{mark}" in page.content() for mark in "-/%")
 
     page.get_by_role("link", name="Edit and replay").click()
     editor = page.get_by_label("The payload, as JSON")

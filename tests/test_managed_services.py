@@ -191,6 +191,7 @@ def test_a_workers_connections_have_keep_alives_unless_the_user_has_set_them(wor
 
 
 @on_postgres
+@pytest.mark.skipif("TEST_PSYCOPG2" in os.environ, reason="It finds psycopg 3 installed too")
 @pytest.mark.slow
 def test_a_backend_that_lends_a_session_twice(world):
     pooled = {**connection.settings_dict, "ENGINE": "dj_db_conn_pool.backends.postgresql"}

@@ -164,7 +164,8 @@ def everything_shown(world):
     texts.append(ask(decider, "deadletter/", choice("discard"))[0])
     for arguments in (["list"], ["list", "--by-cause"], ["export"], ["show", "--all"]):
         texts.append(world.command("stream_dlq", *arguments))
-    return "".join(texts) + world.command("stream_status")
+    shown = "".join(texts) + world.command("stream_status")
+    return re.sub(r"\b[A-Za-z0-9]{64}\b", "", shown)  # A random CSRF token can spell anything.
 
 
 @pytest.mark.parametrize("client", [requests, httpx])

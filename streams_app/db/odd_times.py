@@ -1,13 +1,14 @@
 """Read times that PostgreSQL can hold and Python cannot, such as `infinity`, as their text."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from django.db import DataError
 
 T = TypeVar("T")
-_TYPES = ("date", "time", "timetz", "timestamp", "timestamptz", "interval")
+_OIDS = (1082, 1083, 1266, 1114, 1184, 1186)
+"""Of date, time, timetz, timestamp, timestamptz and interval."""
 
 
 @cache
@@ -28,17 +29,9 @@ def _lenient(psycopg: Any, strict: Any) -> type:
     return Lenient
 
 
-def with_any_time(connection: Any, read: Callable[[], T]) -> T:
-    psycopg = connection.Database
-    try:
-        return read()
-    except (DataError, psycopg.DataError) as error:
-        # psycopg's own refusal has no SQLSTATE, and leaves the transaction usable.
-        if getattr(error.__cause__ or error, "sqlstate", True) or psycopg.__name__ != "psycopg":
-            raise
-    adapters = connection.connection.adapters
-    oids = [adapters.types[name].oid for name in _TYPES]
-    strict = {oid: adapters.get_loader(oid, psycopg.pq.Format.TEXT) for oid in oids}
+def _read_with_psycopg(connection: Any, read: Callable[[], T]) -> T:
+    psycopg, adapters = connection.Database, connection.connection.adapters
+    strict = {oid: adapters.get_loader(oid, psycopg.pq.Format.TEXT) for oid in _OIDS}
     try:
         for oid, loader in strict.items():
             adapters.register_loader(oid, _lenient(psycopg, loader))
@@ -46,3 +39,38 @@ def with_any_time(connection: Any, read: Callable[[], T]) -> T:
     finally:
         for oid, loader in strict.items():
             adapters.register_loader(oid, loader)
+
+
+def _cast(strict: Any, text: str | None, cursor: Any) -> Any:
+    try:
+        return strict(text, cursor)
+    except (ValueError, OverflowError):
+        return text
+
+
+def _read_with_psycopg2(connection: Any, read: Callable[[], T]) -> T:
+    extensions, casters = connection.Database.extensions, connection.connection.string_types
+    own = dict(casters)
+    try:
+        for oid in _OIDS:
+            strict = own.get(oid, extensions.string_types[oid])
+            casters[oid] = extensions.new_type((oid,), "LENIENT", partial(_cast, strict))
+        return read()
+    finally:
+        casters.clear()
+        casters.update(own)
+
+
+def with_any_time(connection: Any, read: Callable[[], T]) -> T:
+    driver = connection.Database
+    try:
+        return read()
+    except (DataError, driver.DataError) as error:
+        # psycopg's own refusal has no SQLSTATE, and leaves the transaction usable.
+        if getattr(error.__cause__ or error, "sqlstate", True) or driver.__name__ != "psycopg":
+            raise
+        return _read_with_psycopg(connection, read)
+    except (ValueError, OverflowError):
+        if driver.__name__ != "psycopg2":
+            raise
+        return _read_with_psycopg2(connection, read)

@@ -103,6 +103,15 @@ def _transaction_status(connection: Any) -> int:
     return int(status.transaction_status)
 
 
+def _begin_if_ended(run: Any, sql: str, params: Any, many: bool, context: dict[str, Any]) -> Any:
+    """psycopg2 misses a handler's own `ROLLBACK`, and would commit each statement after it."""
+    connection = context["connection"]
+    if connection.in_atomic_block and _transaction_status(connection) == _NO_TRANSACTION:
+        with connection.wrap_database_errors:
+            connection.connection.rollback()
+    return run(sql, params, many, context)
+
+
 def _sqlstate(error: BaseException) -> str | None:
     return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
 
@@ -205,6 +214,9 @@ class PostgreSQL(Dialect):
         return {**options, "tcp_user_timeout": 30_000, "connect_timeout": timeout}
 
     def begin_session(self, connection: Any, *, writes: bool) -> None:
+        wrappers = connection.execute_wrappers
+        if connection.Database.__name__ == "psycopg2" and _begin_if_ended not in wrappers:
+            wrappers.insert(0, _begin_if_ended)
         # Not pg_is_in_recovery(), which Pgpool would send to the primary.
         if writes and fetch(connection, "SELECT current_setting('in_hot_standby')")[0][0] == "on":
             connection.close()
