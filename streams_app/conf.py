@@ -223,6 +223,8 @@ def read_settings() -> tuple[Settings, list[str]]:
         problems.append("STREAMS needs both 'SENTINELS' and 'SENTINEL_SERVICE', or neither.")
     if result.sentinels and result.cluster:
         problems.append("STREAMS cannot have both 'SENTINELS' and 'CLUSTER'.")
+    if (result.sentinels or result.cluster) and result.redis_url.startswith("unix:"):
+        problems.append("STREAMS cannot have a unix:// REDIS_URL with 'SENTINELS' or 'CLUSTER'.")
     return result, problems
 
 

@@ -85,7 +85,7 @@ def test_a_problem_has_its_real_start_or_none_and_its_button(world, boss):
     since = world.problems()["paused"]["since"]
     assert since and since == world.problems()["paused"]["since"]
     assert "Resumed s/g" in press(boss, page(boss, "overview/"), "Resume")
-    world.configure(REDIS_URL="unix:///nonexistent")
+    world.settings.STREAMS = {"REDIS_URL": "unix:///nonexistent"}
     assert world.problems()["redis"]["since"] is None
     assert not re.search("No relay is running|not running", page(boss, "overview/"))
 

@@ -63,6 +63,8 @@ def test_migrations_are_complete_and_data_can_be_dumped_and_loaded(world):
         ({"REDIS_URL": "redis://host?sockt_timeout=1"}, "sockt_timeout"),
         ({"REDIS_URL": "redis://host/1", "CLUSTER": True}, "only database 0"),
         ({"SENTINELS": ["host:26379"]}, "SENTINEL_SERVICE"),
+        ({"SENTINELS": ["h:1"], "SENTINEL_SERVICE": "s", "REDIS_URL": "unix:///a"}, "unix://"),
+        ({"CLUSTER": True, "REDIS_URL": "unix:///a"}, "unix://"),
         ({"MASK_FIELDS": "password"}, "must be a list"),
         ([], "must be a dict"),
     ],

@@ -106,6 +106,6 @@ def test_merging_changes_no_chart_and_old_periods_go(world, monkeypatch):
 @pytest.mark.parametrize("query", ["", "&range=week&handler=%00", "&range=day", "x"])
 def test_the_page_needs_no_redis_and_takes_any_query(world, boss, query):
     Stream("s").handler("t", group="g")(print)
-    world.configure(REDIS_URL="unix:///nonexistent")
+    world.settings.STREAMS = {"REDIS_URL": "unix:///nonexistent"}
     markup = boss.get(f"/admin/streams_app/{PAGE}{query}", follow=True).content.decode()
     assert re.search("No handler of this group has run|declares no group s/gx", markup)

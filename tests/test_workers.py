@@ -171,7 +171,7 @@ def test_an_outage_during_a_retry_gives_the_attempt_back(world):
 @pytest.mark.slow
 def test_bad_input_gets_a_remedy(world, arguments, streams, remedy):
     world.declare("orders")
-    worker = world.worker(*arguments, STREAMS=world.settings.STREAMS | streams)
+    worker = world.worker(*arguments, STREAMS=streams or world.settings.STREAMS)
     assert worker.wait() != 0
     assert remedy in worker.log
     assert not any(text in worker.log for text in ("Traceback", "hun", "ter2"))
