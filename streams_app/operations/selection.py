@@ -31,6 +31,12 @@ def about(term: str) -> Q:
     return Q(business_hash__in=hashes) | Q(key_hash__in=hashes)
 
 
+def _ends(rows: Rows) -> tuple[int, int]:
+    """The lowest and the highest ID. On MySQL, Django 5.2 refuses `default=0` for an ID."""
+    ends = rows.aggregate(first=Min("id"), last=Max("id"))
+    return ends["first"] or 0, ends["last"] or -1
+
+
 def _first_row_from(outbox: Rows, instant: int) -> int:
     """IDs rise with the time, which has no index."""
 
@@ -38,10 +44,8 @@ def _first_row_from(outbox: Rows, instant: int) -> int:
         found = outbox.filter(id__gte=row_id).order_by("id").values_list("created_at", flat=True)
         return clock.to_instant(found.first() or clock.EPOCH)
 
-    ends = outbox.aggregate(first=Min("id", default=0), last=Max("id", default=-1))
-    return int(ends["first"]) + bisect_left(
-        range(ends["first"], ends["last"] + 1), instant, key=time_at
-    )
+    first, last = _ends(outbox)
+    return first + bisect_left(range(first, last + 1), instant, key=time_at)
 
 
 def _key_hashes_of(event_id: str) -> set[int]:
@@ -62,7 +66,7 @@ def with_id_or_type(rows: Rows, term: str) -> Q:
     texts = {text for text in spellings(term) if "\0" not in text}
     if hashes := {key_hash for text in texts for key_hash in _key_hashes_of(text)}:
         return Q(key_hash__in=hashes, event_id__in=texts)
-    last = rows.model._base_manager.using(rows.db).aggregate(last=Max("id", default=0))["last"]
+    _, last = _ends(rows.model._base_manager.using(rows.db))
     return Q(Q(event_id__in=texts) | Q(type__in=texts), id__gt=last - MOST_SCANNED)
 
 
