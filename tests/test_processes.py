@@ -360,17 +360,37 @@ def test_gevents_patches_are_named(world):
 def test_listing_the_threads_frames_does_not_deadlock_with_the_collector():
     code = """
 import gc, threading
-from streams_app.core.threads import top_frames
+from streams_app.core.threads import stacks
 
 def look():
     (cycle := [threading.local()]).append(cycle)
     del cycle
     gc.set_threshold(1)
-    top_frames()
+    stacks()
     gc.set_threshold(700)
 
 for _ in range(200):
     look()
 assert gc.isenabled()
+"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, timeout=30).returncode == 0
+
+
+@pytest.mark.once
+def test_the_collector_does_not_run_while_another_threads_frames_are_read():
+    code = """
+import gc, threading
+from streams_app.core.threads import stacks
+
+def descend(depth):
+    return descend(depth - 1) if depth else (arrived.set(), threading.Event().wait())
+
+arrived, phases = threading.Event(), []
+(thread := threading.Thread(target=descend, args=[300], daemon=True)).start()
+arrived.wait()
+gc.callbacks.append(lambda phase, info: phases.append(phase))
+gc.set_threshold(10)
+found = stacks([thread])
+assert phases.count("start") < 5 and len(found[thread.ident]) > 300
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, timeout=30).returncode == 0

@@ -3,8 +3,9 @@
 import gc
 import sys
 import threading
+import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from types import FrameType
 
@@ -14,13 +15,22 @@ END_IDLE_AFTER = 30.0
 _listing = threading.Lock()
 
 
-def top_frames() -> dict[int, FrameType]:
-    """By thread. Python 3.11 deadlocks if it frees a thread-local while it lists them."""
+def stacks(threads: Iterable[threading.Thread] | None = None) -> dict[int, list[FrameType]]:
+    """By thread, innermost first. Without `threads`, those of all.
+
+    Python 3.11 may collect garbage whenever it makes a frame object. Then it deadlocks if it frees
+    a thread-local, or lets the other thread run on and reads that one's freed frames.
+    """
+    wanted = None if threads is None else {thread.ident for thread in threads}
     with _listing:
         was_enabled = gc.isenabled()
         gc.disable()
         try:
-            return sys._current_frames()
+            return {
+                ident: [frame for frame, _ in traceback.walk_stack(top)]
+                for ident, top in sys._current_frames().items()
+                if wanted is None or ident in wanted
+            }
         finally:
             if was_enabled:
                 gc.enable()

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from streams_app.core.masking import mask
-from streams_app.core.threads import top_frames
+from streams_app.core.threads import stacks
 from streams_app.db.pool import ConnectionPool
 
 STUCK_AFTER = 30.0
@@ -27,7 +27,8 @@ class Stall(NamedTuple):
         return any(_module(frame).startswith(_DRIVERS) for frame in self.frames[:5])
 
     def __str__(self) -> str:
-        stack = mask("".join(traceback.format_stack(self.frames[0], limit=12)))
+        lines = ((frame, frame.f_lineno) for frame in reversed(self.frames[:12]))
+        stack = mask("".join(traceback.StackSummary.extract(lines).format()))
         return f"{self.thread.name} has been stuck for {STUCK_AFTER:g} s. It is here:\n{stack}"
 
 
@@ -53,11 +54,11 @@ class Stalls:
 
     def look(self, threads: Iterable[Thread]) -> list[tuple[Stall, bool]]:
         """Those that are stuck, each with whether that is the first news of it."""
-        self._look_at, tops = time.monotonic() + STUCK_AFTER / _LOOKS, top_frames()
+        self._look_at = time.monotonic() + STUCK_AFTER / _LOOKS
+        by_thread = stacks(threads := list(threads))
         before, self._seen, found = self._seen, {}, []
         for thread in threads:
-            if top := tops.get(thread.ident or 0):
-                frames = [frame for frame, _ in traceback.walk_stack(top)]
+            if frames := by_thread.get(thread.ident or 0):
                 place, (old_place, looks) = _place(frames), before.get(thread, (None, 0))
                 self._seen[thread] = (place, looks := looks + 1 if place == old_place else 0)
                 if looks in (_LOOKS, _LOOKS + _LOOKS // 3):

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FrameType
@@ -19,7 +18,7 @@ from streams_app.consumer.consumer import Consumer
 from streams_app.consumer.failure import Failure
 from streams_app.consumer.outcome import Outcome, retrying
 from streams_app.core.deadline import interrupt
-from streams_app.core.threads import top_frames
+from streams_app.core.threads import stacks
 from streams_app.runtime import debuggers, descendants
 
 logger = logging.getLogger("streams_app")
@@ -198,10 +197,10 @@ def _outcome(call: Call, failure: Failure) -> Outcome | None:
 
 
 def _frames(call: Call) -> list[tuple[FrameType, int]]:
-    frame = top_frames().get((call.thread and call.thread.ident) or 0)
-    frames = list(traceback.walk_stack(frame))[::-1] if frame else []
+    found = stacks([thread] if (thread := call.thread) else [])
+    frames = [(frame, frame.f_lineno) for stack in found.values() for frame in reversed(stack)]
     coroutine = call.awaitable
-    while frame := getattr(coroutine, "cr_frame", None):
-        frames.append((frame, frame.f_lineno))
+    while awaiting := getattr(coroutine, "cr_frame", None):
+        frames.append((awaiting, awaiting.f_lineno))
         coroutine = coroutine.cr_await
     return frames
