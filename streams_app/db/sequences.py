@@ -6,6 +6,7 @@ from django.apps import apps
 from django.db import connections
 
 from streams_app.db.dialects import dialect_of
+from streams_app.models import DatabaseToken
 
 logger = logging.getLogger("streams_app")
 
@@ -14,6 +15,7 @@ def advance(alias: str) -> None:
     """Logical replication, for one, copies the rows and not the sequences."""
     models = apps.get_app_config("streams_app").get_models()
     tables = {m._meta.db_table for m in models if m._meta.managed and m._meta.auto_field}
+    tables.remove(DatabaseToken._meta.db_table)  # Its one row is given its ID.
     connection = connections[alias]
     if behind := dialect_of(connection).advance_sequences(connection, sorted(tables)):
         logger.warning(
