@@ -168,9 +168,12 @@ class ConnectionPool:
         return slot
 
     def _hand_out(self) -> None:
-        """First come, first served, among those that may have a slot that is idle."""
+        """First come, first served, but dispatchers last.
+
+        A run that waits behind many of those expires, and its dispatcher queues up once more.
+        """
         while self._waiting and (self._shared or self._reserved):
-            for waiter in self._waiting:
+            for waiter in sorted(self._waiting, key=lambda one: one[0] is Use.DISPATCH):
                 if slot := self._idle_slot(waiter[0]):
                     self._waiting.remove(waiter)
                     waiter[1].put(slot)
