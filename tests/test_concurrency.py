@@ -14,6 +14,7 @@ from django.db.models.expressions import RawSQL
 from prometheus_client import generate_latest
 
 from streams_app import Stream
+from streams_app.broker.groups import RELEASED
 from streams_app.consumer import consumer
 from streams_app.consumer.stream import in_flight
 from streams_app.consumer.stream.intake import Intake
@@ -118,7 +119,7 @@ def test_a_group_is_read_once_and_its_concurrency_defaults_to_threads(world, dec
     world.background(threads=3)
     latch.entered(at_once)
     wait_for(lambda: world.status()["streams"]["s"]["groups"]["g"]["running"] == at_once)
-    readers = {row["consumer"] for row in world.pending()}
+    readers = {row["consumer"] for row in world.pending()} - {RELEASED}
     assert (latch.calls, len(readers)) == (at_once, 1)
 
 
