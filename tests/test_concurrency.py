@@ -119,7 +119,7 @@ def test_a_group_is_read_once_and_its_concurrency_defaults_to_threads(world, dec
     world.background(threads=3)
     latch.entered(at_once)
     wait_for(lambda: world.status()["streams"]["s"]["groups"]["g"]["running"] == at_once)
-    readers = {row["consumer"] for row in world.pending()} - {RELEASED}
+    readers = {row["consumer"] for row in world.pending()} - {RELEASED.encode()}
     assert (latch.calls, len(readers)) == (at_once, 1)
 
 
