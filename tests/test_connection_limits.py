@@ -53,7 +53,7 @@ def test_djangos_pool_starves_no_group(world, pool):
     latch.entered(6)
     latch.open()
     wait_for(lambda: Effect.objects.count() == 6)
-    wait_for(lambda: connections_open() <= 10)
+    assert connections_open() <= 10
 
 
 @pytest.mark.slow
