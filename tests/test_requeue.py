@@ -8,7 +8,10 @@ from django.core.management import CommandError
 from django.db.models import F
 
 from streams_app import Stream, context
+from streams_app.consumer.stored import regrouping
 from streams_app.core.declarations import registry
+from streams_app.db import catalog
+from streams_app.errors import GroupInUse
 from streams_app.models import DeadLetter, ProcessedEvent, StoredEvent
 from streams_app.operations import dead_letters, waiting
 from streams_app.runtime import naming
@@ -311,6 +314,35 @@ def test_a_change_of_keys_per_tenant_waits_for_the_workers_with_the_earlier_code
     assert world.effects() == []
     old.release()
     world.wait_for_effects(1)
+
+
+def test_a_rollback_finishes_with_queues_that_were_left_half_moved(world, monkeypatch):
+    stream = world.declare(backoff=[3600])
+    stream.publish("t", {"n": 0, "fails": 1}, key="k", headers={"tenant": "a"})
+    world.burst()
+    deploy(world, stream={"keys_per_tenant": True})
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(regrouping.queues, "promote", lambda *arguments: 1 / 0)
+        regrouping.regroup(*registry.groups())
+    deploy(world).publish("t", {"n": 1}, key="k", headers={"tenant": "a"})
+    world.burst()
+    assert world.effects() == []
+    StoredEvent.objects.exclude(due_at=None).update(due_at=0)
+    world.burst()
+    assert world.effects() == [0, 1]
+
+
+def test_queues_stay_for_a_worker_with_the_earlier_code_that_has_just_started(world, monkeypatch):
+    stream = world.declare(backoff=[3600])
+    stream.publish("t", {"n": 0, "fails": 1}, key="k", headers={"tenant": "a"})
+    world.burst()
+    old, queue = naming.lease_on("old", registry.groups()), StoredEvent.objects.get().queue
+    deploy(world, stream={"keys_per_tenant": True})
+    look = catalog.workers_queuing_otherwise
+    monkeypatch.setattr(catalog, look.__name__, lambda group: [look(group), old.acquire()][0])
+    with pytest.raises(GroupInUse, match="have stopped: old"):
+        regrouping.regroup(*registry.groups())
+    assert StoredEvent.objects.get().queue == queue
 
 
 def swap_dedup_rows(first, second):

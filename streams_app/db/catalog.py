@@ -82,9 +82,9 @@ def live_workers() -> dict[tuple[str, str], dict[str, list[str]]]:
     return found
 
 
-def workers_queuing_by(group: Group, queued_by: str | None) -> list[str]:
-    wanted = [*group.stored_as, queued_by]
-    return [name for name, served in _served() if [*served[:2], *served[3:]] == wanted]
+def workers_queuing_otherwise(group: Group) -> list[str]:
+    own = (pair for pair in _served() if tuple(pair[1][:2]) == group.stored_as)
+    return [name for name, served in own if served[3:] not in ([], [group.queued_by])]
 
 
 def wanted_types(group: Group) -> list[str]:

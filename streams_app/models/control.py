@@ -77,7 +77,8 @@ class GroupRecord(models.Model):
     once_per_scopes = models.JSONField(null=True)
     # With `start="new"`: each outbox's last row when the group began, by its database's token.
     starts_after = models.JSONField(null=True)
-    # What the names of its key queues are made of: "key", "tenant" (and key), or "event".
+    # What the names of its key queues are made of: "key", "tenant" (and key), or "event". It is
+    # "moving" while they change from one to another.
     queued_by = models.CharField(max_length=6, null=True)  # noqa: DJ001
 
     class Meta:

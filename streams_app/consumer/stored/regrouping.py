@@ -37,16 +37,23 @@ def _rows(group: Group) -> Iterator[_Row]:
         yield _Row(row_id, queue, new, place, to_position(entry_id))
 
 
+def _require_no_other_code(group: Group) -> None:
+    if others := catalog.workers_queuing_otherwise(group):  # They would look in the wrong queues.
+        raise GroupInUse(
+            f"Group {group} has changed keys_per_tenant or ordered, so it waits until the workers "
+            f"with the earlier code have stopped: {', '.join(others)}."
+        )
+
+
 def regroup(group: Group) -> None:
     """Before anything joins a queue. It can be interrupted, and run by several at once."""
     alias, record = group.options.using, catalog.group_record(*group.stored_as)
-    if (before := record.values_list("queued_by", flat=True).first()) == group.queued_by:
+    if record.values_list("queued_by", flat=True).first() == group.queued_by:
         return
-    if earlier := catalog.workers_queuing_by(group, before):  # They would look in the old queues.
-        raise GroupInUse(
-            f"Group {group} has changed keys_per_tenant or ordered, so it waits until the workers "
-            f"with the earlier code have stopped: {', '.join(earlier)}."
-        )
+    _require_no_other_code(group)
+    # From here on no worker trusts the queues. One that has just done so has its lease already.
+    record.update(queued_by="moving")
+    _require_no_other_code(group)
     if moved := {row.id: row.new_queue for row in _rows(group) if row.new_queue != row.old_queue}:
         _assign(alias, _places(group, set(moved.values())), "place")
         _assign(alias, moved, "queue", "active_queue")
