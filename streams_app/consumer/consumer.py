@@ -278,12 +278,13 @@ class Consumer:
 
     def _register(self) -> None:
         """Also after a restore, which may have undone it."""
-        group, records = self.group, list(catalog.group_record(*self.group.stored_as))
+        group = self.group
+        own = list(catalog.group_record(*group.stored_as).exclude(registered_at=None))
         if not self._has_started and (
-            refusal := registration.refusal(group, list(catalog.group_records()))
+            refusal := registration.refusal(group, own or list(catalog.group_records()))
         ):
             raise GroupRefused(refusal)
-        if not any(record.registered_at for record in records):
+        if not own:
             registration.record_declarations([group])
         regrouping.regroup(group)
         if not self._has_started:
