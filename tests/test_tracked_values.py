@@ -107,6 +107,4 @@ def test_a_date_that_python_cannot_hold_is_published_as_its_text(text, count):
     assert Record.objects.update(**odd) == count
     assert Record.objects.update(day="2027-01-01", moment=None) == count
     first, *_, last = published("record.updated")
-    if connection.Database.__name__ == "psycopg2":  # It gives the ORM these dates too.
-        text = {"infinity": "9999-12-31", "-infinity": "0001-01-01"}.get(text, text)
     assert first.data["day"] == last.previous["day"] == text

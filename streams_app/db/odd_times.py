@@ -43,12 +43,15 @@ def _read_with_psycopg(connection: Any, read: Callable[[], T]) -> T:
 
 def _cast(strict: Any, text: str | None, cursor: Any) -> Any:
     try:
-        return strict(text, cursor)
+        # psycopg2 would turn these into the last or the first day that Python has.
+        return text if text in ("infinity", "-infinity") else strict(text, cursor)
     except (ValueError, OverflowError):
         return text
 
 
 def _read_with_psycopg2(connection: Any, read: Callable[[], T]) -> T:
+    connection.close_if_health_check_failed()
+    connection.ensure_connection()
     extensions, casters = connection.Database.extensions, connection.connection.string_types
     own = dict(casters)
     try:
@@ -63,6 +66,8 @@ def _read_with_psycopg2(connection: Any, read: Callable[[], T]) -> T:
 
 def with_any_time(connection: Any, read: Callable[[], T]) -> T:
     driver = connection.Database
+    if driver.__name__ == "psycopg2":
+        return _read_with_psycopg2(connection, read)
     try:
         return read()
     except (DataError, driver.DataError) as error:
@@ -70,7 +75,3 @@ def with_any_time(connection: Any, read: Callable[[], T]) -> T:
         if getattr(error.__cause__ or error, "sqlstate", True) or driver.__name__ != "psycopg":
             raise
         return _read_with_psycopg(connection, read)
-    except (ValueError, OverflowError):
-        if driver.__name__ != "psycopg2":
-            raise
-        return _read_with_psycopg2(connection, read)
