@@ -420,8 +420,7 @@ def test_the_halves_of_an_async_batch_start_with_no_poll(world, monkeypatch):
 
 
 @pytest.mark.slow
-def test_many_timeouts_at_once_do_not_end_the_worker(world, monkeypatch):
-    monkeypatch.setattr(watchdog, "TIME_TO_CANCEL", 0.5)
+def test_many_timeouts_at_once_do_not_end_the_worker(world):
     stream = Stream("s")
     stream.group("g", concurrency=100, breaker=False)
 

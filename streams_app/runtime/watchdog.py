@@ -47,7 +47,7 @@ class LoopWatch:
         self.task: object = None
         self.stuck_for = 0.0
         self.busy_for = 0.0
-        """The time since the last look, if the loop has spent it all on other tasks in turn."""
+        """The time since the last look that went to other tasks in turn, or to other processes."""
         self._seen_at = 0.0
         self._has_turned = True
 
@@ -61,7 +61,8 @@ class LoopWatch:
         elif now - self._seen_at < _PUNCTUAL_WITHIN:  # Or this thread was not let run either.
             self.stuck_for += now - self._seen_at
         is_busy = not self._has_turned and self.stuck_for <= stuck_before
-        self.task, self._seen_at, self.busy_for = task, now, is_busy * (now - self._seen_at)
+        self.busy_for = max(now - self._seen_at - (0 if is_busy else _PUNCTUAL_WITHIN), 0)
+        self.task, self._seen_at = task, now
         if self._has_turned:
             self._has_turned = False
             loop.call_soon_threadsafe(setattr, self, "_has_turned", True)
