@@ -1,19 +1,25 @@
 """The public face of a stream: publish to it, track models on it, and handle its events."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import fields as dataclass_fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta, tzinfo
 from inspect import isasyncgenfunction, isclass, isgeneratorfunction
 from typing import Any, Protocol, Required, TypedDict, TypeVar, Unpack, cast, overload
 from uuid import UUID
 
 from asgiref.sync import sync_to_async
-from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Model
 
 from streams_app.core import clock
+from streams_app.core.arguments import (
+    declaring,
+    is_names,
+    require,
+    require_count,
+    require_field_or_function,
+    require_name,
+    require_seconds,
+    require_selector,
+)
 from streams_app.core.declarations import (
     MAX_BATCH,
     MAX_CONCURRENCY,
@@ -22,19 +28,13 @@ from streams_app.core.declarations import (
     Handler,
     RateLimit,
     StreamOptions,
-    is_async,
     is_pattern,
     registry,
-    require,
-    require_count,
-    require_name,
 )
 from streams_app.core.event_types import EventType, Selector
 from streams_app.core.jsontext import parse_json
 from streams_app.core.schedules import SHORTEST_PERIOD, Schedule, clean_cron, clean_zone
-from streams_app.core.text import suggest
 from streams_app.db.clock import database_now
-from streams_app.errors import InvalidEvent
 from streams_app.event import Event
 from streams_app.outbox import drafts, write
 from streams_app.outbox.drafts import NO_DATA, Draft
@@ -86,52 +86,6 @@ class Takes(Protocol[Argument]):
     ) -> Callable[[Argument], Returned]: ...
 
 
-def _seconds(duration: object, name: str) -> float:
-    try:
-        return clock.to_seconds(duration, name)
-    except (TypeError, ValueError) as error:
-        raise ImproperlyConfigured(str(error)) from None
-
-
-def _is_names(names: object) -> bool:
-    return (
-        isinstance(names, list | tuple)
-        and bool(names)
-        and all(isinstance(name, str) and name for name in names)
-    )
-
-
-@contextmanager
-def _declaring() -> Iterator[None]:
-    try:
-        yield
-    except InvalidEvent as error:
-        raise ImproperlyConfigured(str(error)) from None
-
-
-def _require_selector(selector: Selector, what: str, cls: Any) -> None:
-    own = getattr(cls, "model_fields", None)
-    names = [field.name for field in dataclass_fields(cls)] if own is None else list(own)
-    if selector is not None and not callable(selector):
-        require(
-            selector in names or (isinstance(selector, str) and hasattr(cls, selector)),
-            f"{what} must be a function, or a field of {cls.__qualname__}, not {selector!r}."
-            + suggest(str(selector), names),
-        )
-
-
-def _require_field_or_function(given: Any, what: str) -> None:
-    require(
-        given is None or _is_names([given]) or (callable(given) and not is_async(given)),
-        f"{what} must be the name of a data field, or a function that is not async, not {given!r}.",
-    )
-    if inspect.isfunction(given):
-        try:
-            inspect.signature(given).bind(None)
-        except TypeError:
-            raise ImproperlyConfigured(f"{what} must take one argument, the event.") from None
-
-
 class Stream:
     """A named series of events. Publish to it, track models on it, and handle its events.
 
@@ -181,7 +135,7 @@ class Stream:
         require_count(keep, "keep", 10**12)
         flat = (type_field, business_id_field, key_field)
         require(
-            all(field is None or _is_names([field]) for field in flat),
+            all(field is None or is_names([field]) for field in flat),
             "type_field, business_id_field and key_field must each be a field's name.",
         )
         require(decoder is None or callable(decoder), "decoder must be a function.")
@@ -194,7 +148,7 @@ class Stream:
             type_field=type_field,
             business_id_field=business_id_field,
             key_field=key_field,
-            max_age=None if max_age is None else _seconds(max_age, "max_age"),
+            max_age=None if max_age is None else require_seconds(max_age, "max_age"),
             decoder=decoder,
             keys_per_tenant=keys_per_tenant,
         )
@@ -329,7 +283,7 @@ class Stream:
             key: The same for the key.
         """
         require(
-            _is_names([name]), 'event() needs the type\'s name, as in @stream.event("order.paid").'
+            is_names([name]), 'event() needs the type\'s name, as in @stream.event("order.paid").'
         )
         require(not is_pattern(name), f"{name!r} is a pattern, not a type's name.")
         require_count(version, "version", 999_999)
@@ -339,8 +293,8 @@ class Stream:
                 drafts.is_model(cls),
                 f"{cls!r} must be a dataclass or a Pydantic model. Put @dataclass below @event.",
             )
-            _require_selector(business_id, "business_id", cls)
-            _require_selector(key, "key", cls)
+            require_selector(business_id, "business_id", cls)
+            require_selector(key, "key", cls)
             known = self.options.event_types
             require(
                 name not in known and not self.options.event_type_of(cls),
@@ -364,7 +318,7 @@ class Stream:
             cls: The event class.
             from_version: The version that the function is given.
         """
-        with _declaring():
+        with declaring():
             declared = drafts.declared_type(self.options, cls)
         require(
             type(from_version) is int and 1 <= from_version < declared.version,
@@ -405,14 +359,14 @@ class Stream:
         """
         require((cron is None) != (every is None), "schedule() needs either cron= or every=.")
         require(tz is None or every is None, "tz= goes with cron=. every= counts real time.")
-        period = 0.0 if every is None else _seconds(every, "every")
+        period = 0.0 if every is None else require_seconds(every, "every")
         require(
             every is None or period >= SHORTEST_PERIOD,
             f"every must be at least {SHORTEST_PERIOD} seconds.",
         )
         if data is None:
             data = {} if isinstance(type, str) or isclass(type) else type
-        with _declaring():
+        with declaring():
             message, _ = drafts.to_message(self.options, Draft(self._name_of(type), data))
         new = Schedule(
             stream=self.name,
@@ -461,17 +415,17 @@ class Stream:
             isinstance(model, type) and issubclass(model, Model) and not model._meta.abstract,
             f"track() needs a model class that is not abstract, not {model!r}.",
         )
-        require(_is_names(fields), f"fields must be a list of field names, not {fields!r}.")
+        require(is_names(fields), f"fields must be a list of field names, not {fields!r}.")
         require(
-            no_previous in ((), []) or _is_names(no_previous),
+            no_previous in ((), []) or is_names(no_previous),
             f"no_previous must be a list of field names, not {no_previous!r}.",
         )
-        require(_is_names([key]), f"key must be a field's name, not {key!r}.")
+        require(is_names([key]), f"key must be a field's name, not {key!r}.")
         if name is not None:
             require_name(name, "tracked model's")
         for event_type, condition in (transitions or {}).items():
             require(
-                _is_names([event_type])
+                is_names([event_type])
                 and (callable(condition) or (isinstance(condition, Mapping) and condition)),
                 f"Transition {event_type!r} needs a dict of field values, or a function.",
             )
@@ -573,21 +527,21 @@ class Stream:
             idempotent: With `atomic=False`, this says that a repeat does no harm. Quick calls
                 are then recorded in bulk, which is faster, and a crash repeats more of them.
         """
-        with _declaring():
+        with declaring():
             typed = {kind: self._name_of(kind) for kind in types if isclass(kind)}
         names = tuple(typed[kind] if isclass(kind) else kind for kind in types)
-        require(_is_names(names), 'handler() needs one or more event types, or "*" for all.')
-        _require_field_or_function(once_per, "once_per")
-        _require_field_or_function(destination, "destination")
+        require(is_names(names), 'handler() needs one or more event types, or "*" for all.')
+        require_field_or_function(once_per, "once_per")
+        require_field_or_function(destination, "destination")
         if len(typed) == len(types) == 1:
-            _require_selector(destination, "destination", types[0])
+            require_selector(destination, "destination", types[0])
         require_count(max_attempts, "max_attempts", 1_000_000)
         require(
             isinstance(backoff, list | tuple) and backoff,
             f"backoff must be a list of waits in seconds, such as (1, 5, 30), not {backoff!r}.",
         )
-        waits = tuple(_seconds(step, "Each backoff step") for step in backoff)
-        limit = _seconds(timeout, "timeout")
+        waits = tuple(require_seconds(step, "Each backoff step") for step in backoff)
+        limit = require_seconds(timeout, "timeout")
         require(limit, "timeout must be more than 0 seconds.")
         if batch is not None:
             require_count(batch, "batch", MAX_BATCH)
@@ -599,7 +553,7 @@ class Stream:
         )
         require(not fallback or names == ("*",), 'A fallback handles the type "*", and no other.')
         rate_limit = None if rate is None else RateLimit.parse(rate)
-        quiet = None if debounce is None else _seconds(debounce, "debounce")
+        quiet = None if debounce is None else require_seconds(debounce, "debounce")
         require(quiet != 0, "debounce must be more than 0 seconds. Leave it out for none.")
         require(
             quiet is None or batch is None,

@@ -1,6 +1,5 @@
 """What `streams.py` modules declare. Nothing here touches a database or Redis."""
 
-import inspect
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,41 +10,17 @@ from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
+from streams_app.core.arguments import is_async, require, require_name
 from streams_app.core.event_types import EventType
 from streams_app.core.hashing import hash64
 from streams_app.core.schedules import Schedule
 from streams_app.event import Event
 
-MAX_NAME = 100
 MAX_PARTITIONS = 256
 MAX_BATCH = 1000
 MAX_CONCURRENCY = 10_000
-_NAME = re.compile(r"[\w.:{}@-]+")
 _RATE = re.compile(r"(\d{1,9}) ?(?:/|per) ?(s|sec|second|m|min|minute|h|hr|hour|d|day)s?")
 _PERIODS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise ImproperlyConfigured(message)
-
-
-def require_name(name: object, what: str) -> None:
-    require(
-        isinstance(name, str) and len(name) <= MAX_NAME and _NAME.fullmatch(name),
-        f"A {what} name must be 1 to {MAX_NAME} letters, digits or _ . : - @ {{ }}, not {name!r}.",
-    )
-
-
-def require_count(value: object, what: str, most: int) -> None:
-    require(
-        type(value) is int and 1 <= value <= most,
-        f"{what} must be a whole number from 1 to {most:,}, not {value!r}.",
-    )
-
-
-def is_async(function: Callable[..., Any]) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def is_pattern(name: str) -> bool:

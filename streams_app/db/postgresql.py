@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from django.db import OperationalError
 
-from streams_app.db import libpq, plans
+from streams_app.db import arrays, libpq, plans
 from streams_app.db.dialect import (
     CONNECT_TIMEOUT,
     DEDUP_COLUMNS,
@@ -157,38 +157,6 @@ def _dedup_insert(
         f"WITH added AS ({_insert(rows)} RETURNING 1) "
         f"SELECT {restore} FROM added HAVING count(*) = %s"
     )
-
-
-def _array(values: Sequence[Any], sql_type: str) -> str:
-    if sql_type != "text":
-        return f"{{{str(list(values))[1:-1].replace('None', 'NULL')}}}"
-    if None in values:
-        each = ("NULL" if one is None else _array([one], sql_type)[1:-1] for one in values)
-        return f"{{{','.join(each)}}}"
-    # No stored text holds a NUL, so it can stand in for the separator while the rest is escaped.
-    escaped = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"')
-    return '{"' + escaped.replace("\0", '","') + '"}'
-
-
-def _sql_type(values: Sequence[object]) -> str:
-    value = next(value for value in values if value is not None)
-    return "text" if isinstance(value, str) else "boolean" if isinstance(value, bool) else "bigint"
-
-
-def _by_column(rows: Sequence[Sequence[Any]]) -> tuple[str, list[Any]]:
-    """What to SELECT for these distinct rows, and its parameters.
-
-    An array for each column that varies is far quicker to quote and to parse than VALUES.
-    """
-    selected, params = [], []
-    for values in zip(*rows, strict=True):
-        if values.count(values[0]) == len(values):
-            selected.append("%s")
-            params.append(values[0])
-        else:
-            selected.append(f"unnest(%s::{(sql_type := _sql_type(values))}[])")
-            params.append(_array(values, sql_type))
-    return ", ".join(selected), params
 
 
 class PostgreSQL(Dialect):
@@ -347,7 +315,7 @@ class PostgreSQL(Dialect):
         if len(rows) < _WORTH_ARRAYS:
             super().insert(connection, table, columns, rows, stamped=stamped)
             return
-        selected, params = _by_column(rows)
+        selected, params = arrays.by_column(rows)
         selected += f", {self.now}" if stamped else ""
         sql = f"INSERT INTO {table} ({self.columns(columns)}) SELECT {selected}"
         execute_hot(connection, sql, params)
@@ -359,7 +327,7 @@ class PostgreSQL(Dialect):
         direct = libpq.is_possible(connection)
         params: tuple[Any, ...]
         if len(rows) > 1:
-            selected, own = _by_column(rows)
+            selected, own = arrays.by_column(rows)
             sql, params = _dedup_insert(session, timeout, selected), (*own, *shared, len(rows))
         else:
             sql, params = _dedup_insert(session, timeout, as_script=direct), rows[0] + shared

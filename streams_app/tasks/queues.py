@@ -7,7 +7,8 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 
 from streams_app.conf import DAY
-from streams_app.core.declarations import registry, require
+from streams_app.core.arguments import require
+from streams_app.core.declarations import registry
 from streams_app.core.text import suggest
 from streams_app.db.aliases import home_alias
 from streams_app.stream import Stream
