@@ -25,7 +25,7 @@ RUNS = {
     "no-ordering": ({**SABOTAGED, "only": LOSSES, "sabotage": "ordering"}, "out of order"),
     "no-recovery": ({**SABOTAGED, "only": LOSSES, "sabotage": "recovery"}, "lost"),
     "no-rewind": ({**SABOTAGED, "only": RESTORES, "sabotage": "checkpoints"}, "lost"),
-    "long": ({"events": 1_000_000, "fault_count": 1000, "more_quick": 4}, None),
+    "long": ({"events": 1_000_000, "fault_count": 1000, "more_quick": 4, "timers": {}}, None),
 }
 
 

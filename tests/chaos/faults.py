@@ -26,11 +26,16 @@ def _kill(role):
     return kill
 
 
+def _frozen_for(system, rng):
+    """On both sides of CLAIM_AFTER. Where that is long, one freeze in four outlasts it."""
+    return rng.uniform(1, 6) + (system.claim_after if rng.random() < 0.25 else 0)
+
+
 def _freeze(role):
     def freeze(system, rng):
         process = _some_process(system, rng, role)
         os.killpg(process.pid, signal.SIGSTOP)
-        system.run_for(rng.uniform(1, 6))  # On both sides of CLAIM_AFTER.
+        system.run_busily_for(_frozen_for(system, rng))
         os.killpg(process.pid, signal.SIGCONT)
 
     return freeze
@@ -55,7 +60,7 @@ def freeze_child(system, rng):
     child = _some_child(system, rng)
     with suppress(ProcessLookupError):
         os.kill(child, signal.SIGSTOP)
-        system.run_for(rng.uniform(1, 6))
+        system.run_busily_for(_frozen_for(system, rng))
         os.kill(child, signal.SIGCONT)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.chaos import faults
 from tests.chaos.operators import SECRET
 from tests.chaos.promises import OF_FEATURES, OF_LEDGER, OF_TASKS, TASKS
-from tests.chaos.system import FEATURES, System
+from tests.chaos.system import FEATURES, SHORT_TIMERS, System
 from tests.ledger import checker
 from tools.database_servers import PostgreSQL
 from tools.redis_servers import TOPOLOGIES, RedisCluster
@@ -39,7 +39,7 @@ class Result:
 def _wait_until(system, condition, progress):
     """Until the condition has held for a while, or nothing has moved for a long one."""
     seen, moved_at, held_since = None, time.monotonic(), None
-    while time.monotonic() - moved_at < GIVE_UP_AFTER:
+    while time.monotonic() - moved_at < GIVE_UP_AFTER + system.claim_after:
         if (now := progress()) != seen:
             seen, moved_at, held_since = now, time.monotonic(), None
         held_since = (held_since or time.monotonic()) if condition() else None
@@ -113,6 +113,7 @@ def run(
     sabotage="",
     only=(),
     more_quick=0,
+    timers=SHORT_TIMERS,
     say=lambda text: None,
 ):
     rng, started = random.Random(seed), time.monotonic()
@@ -127,14 +128,17 @@ def run(
             "wal_keep_size=512MB", "wal_writer_delay=10s", "wal_writer_flush_after=1GB"
         ) as postgres,
         servers,
-        System(postgres, servers, folder, **options) as system,
+        System(postgres, servers, folder, timers=timers, **options) as system,
     ):
         for number, name in enumerate(names, 1):
+            known = len(system.surprises)
             _flow(system, events * number // (len(names) + 1))
             seconds = time.monotonic() - started
             say(f"{number:4} {name:<22} at {system.committed():,} events, {seconds:.0f} s")
             faults.FAULTS[name](system, rng)
             system.run_for(rng.uniform(0.1, 0.8))
+            for surprise in system.surprises[known:]:
+                say(f"     {surprise}")
         _flow(system, events)
         system.allow(0)
         _come_to_rest(system)

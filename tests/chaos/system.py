@@ -19,12 +19,16 @@ from tools.redis_servers import RedisServer
 ROOT = Path(__file__).parent.parent.parent
 FEATURES = "features"
 ROLES = {"worker": 2, "relay": 2, "producer": 2}
+# So that a run of a few minutes has many takeovers and many turns of housekeeping.
+SHORT_TIMERS = {"CLAIM_AFTER": 3, "REDIS_TIMEOUT": 2, "HOUSEKEEPING_EVERY": 2}
+DEFAULT_CLAIM_AFTER = 30
 
 
 class System:
     def __init__(
-        self, postgres, topology, folder, *, seed, partitions, sabotage, notes_signals=False
+        self, postgres, topology, folder, *, seed, partitions, sabotage, timers, notes_signals=False
     ):
+        self.claim_after = timers.get("CLAIM_AFTER", DEFAULT_CLAIM_AFTER)
         self.postgres, self.topology, self.folder, self.seed = postgres, topology, folder, seed
         self.keys = ["ledger"] if partitions == 1 else [f"ledger:{n}" for n in range(partitions)]
         self.groups_by_key = dict.fromkeys(self.keys, len(OF_LEDGER)) | {
@@ -43,12 +47,7 @@ class System:
         self._proxies = ExitStack()
         settings = {
             "DATABASES": {"default": postgres.create("chaos")},
-            "STREAMS": {
-                **topology.settings,
-                "CLAIM_AFTER": 3,
-                "REDIS_TIMEOUT": 2,
-                "HOUSEKEEPING_EVERY": 2,
-            },
+            "STREAMS": topology.settings | timers,
             "CHAOS_PARTITIONS": partitions,
             "CHAOS_FAILING": str(self.failing),
             "CHAOS_OUTAGE": str(self.outage),
