@@ -33,6 +33,11 @@ def declare(world, concurrency, **handler):
     return world.declare(options={"concurrency": concurrency}, **handler)
 
 
+def readers(world):
+    """Those that hold entries. What a worker read ahead and then released is pending for nobody."""
+    return {row["consumer"] for row in world.pending()} - {RELEASED.encode()}
+
+
 def test_a_thousand_async_calls_wait_at_once_with_no_thread_each(world, admin_client):
     stream, latch = declare(world, 1000, **THREADLESS), world.latch()
     publish_numbers(stream, range(1100), keys=1050, **latch.data)
@@ -119,8 +124,7 @@ def test_a_group_is_read_once_and_its_concurrency_defaults_to_threads(world, dec
     world.background(threads=3)
     latch.entered(at_once)
     wait_for(lambda: world.status()["streams"]["s"]["groups"]["g"]["running"] == at_once)
-    readers = {row["consumer"] for row in world.pending()} - {RELEASED.encode()}
-    assert (latch.calls, len(readers)) == (at_once, 1)
+    assert (latch.calls, len(readers(world))) == (at_once, 1)
 
 
 @on_postgres
@@ -169,7 +173,7 @@ def test_a_pause_lets_calls_finish_and_starts_no_more(world):
     world.command("stream_group", "pause", "s/g")
     wait_for(lambda: worker.worker.consumers[0].orders.is_paused)
     latch.open()
-    wait_for(lambda: ProcessedEvent.objects.count() == 20 and not world.pending())
+    wait_for(lambda: ProcessedEvent.objects.count() == 20 and not readers(world))
     assert latch.calls == 20
     world.command("stream_group", "resume", "s/g")
     world.wait_for_effects(50)
