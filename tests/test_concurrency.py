@@ -303,9 +303,10 @@ def test_a_bad_concurrency_fails_at_start_up(bad):
 
 
 @on_postgres
+@pytest.mark.parametrize("sees_the_outage", [True, False])
 @pytest.mark.parametrize("function", ["await_the_latch", "wait_for_the_latch"])
 def test_a_call_that_outlasts_its_database_server_writes_nothing_on_the_next(
-    world, database_server, function
+    world, database_server, function, sees_the_outage
 ):
     """That server may have lost the event, or an earlier one that must then run first."""
     stream, latch = declare(world, 5, atomic=False, function=function), world.latch()
@@ -313,9 +314,16 @@ def test_a_call_that_outlasts_its_database_server_writes_nothing_on_the_next(
     worker = world.worker()
     latch.entered()
     connections.close_all()
-    database_server.stop()
-    database_server.start()
-    wait_for(lambda: re.search("Group s/g on .* is working again", worker.log))
+    if sees_the_outage:
+        database_server.stop()
+        wait_for(lambda: re.search("Group s/g on .* is waiting", worker.log))
+        database_server.start()
+        wait_for(lambda: re.search("Group s/g on .* is working again", worker.log))
+    else:  # A quick restart fits between two of the group's queries.
+        worker.signal_all(signal.SIGSTOP)
+        database_server.stop()
+        database_server.start()
+        worker.signal_all(signal.SIGCONT)
     latch.open()
     wait_for(lambda: ProcessedEvent.objects.count() == 2)
     assert (world.effects(), set(world.effects(column="attempt"))) == ([0, 1], {1})
