@@ -19,6 +19,8 @@ QUIET_FOR = 4
 GIVE_UP_AFTER = 45
 # Each flush sends the whole backlog again, so a run with no limit would mostly skip duplicates.
 LONGEST_BACKLOG = 12_000
+# What waits behind a stubborn event is backlog too, but only an operator can shrink it.
+MOST_HELD = 3000
 
 
 @dataclass
@@ -48,8 +50,19 @@ def _wait_until(system, condition, progress):
         system.run_for(0.5)
 
 
+def _mend_and_replay(system):
+    system.mended.touch()
+    if system.count("streams_app_failedevent WHERE state = 'dead' AND cause LIKE 'Stubborn%'"):
+        system.manage("stream_dlq", "replay", "--all", "--cause", "Stubborn", capture_output=True)
+
+
 def _flow(system, events):
     """Let traffic run up to a share of the events, so that each fault strikes a busy system."""
+    held = system.count("streams_app_failedevent WHERE state = 'waiting' AND \"group\" = 'mixed'")
+    if held > MOST_HELD:
+        _mend_and_replay(system)
+    else:
+        system.mended.unlink(missing_ok=True)
     deadline = time.monotonic() + GIVE_UP_AFTER
     while system.backlog() > LONGEST_BACKLOG and time.monotonic() < deadline:
         system.run_for(0.2)
@@ -72,13 +85,9 @@ def _recoveries(system):
 
 def _come_to_rest(system):
     """Mend and replay what is stubborn. Then stop the schedule, with all else, and finish up."""
-    system.mended.touch()
 
     def is_idle():
-        if system.count("streams_app_failedevent WHERE state = 'dead' AND cause LIKE 'Stubborn%'"):
-            system.manage(
-                "stream_dlq", "replay", "--all", "--cause", "Stubborn", capture_output=True
-            )
+        _mend_and_replay(system)
         return system.is_idle()
 
     _wait_until(system, is_idle, lambda: (system.committed(), system.last_effect()))
