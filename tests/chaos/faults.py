@@ -77,6 +77,7 @@ def hang_at_start(system, rng):
 
 def leave_a_program_behind(system, rng):
     """A handler starts it, and then ends its own worker."""
+    system.littered.unlink(missing_ok=True)  # Earlier process IDs may be in use again by now.
     system.litter.touch()
     system.run_busily_until(lambda: not system.litter.exists(), "a handler to start a program")
     system.run_for(1)
