@@ -19,7 +19,7 @@ from streams_app.core.entries import to_position
 from streams_app.db import identity
 from streams_app.db.pool import new_connection
 from streams_app.errors import BrokerFull
-from streams_app.runtime import stalls
+from streams_app.runtime import preflight, stalls
 from tests.world import on_mysql, on_postgres, publish_numbers, several_writers
 from tools.database_servers import PostgreSQL
 from tools.processes import HOST, program, wait_for
@@ -157,11 +157,44 @@ def proxy(world, monkeypatch):
         world.stop_all()
 
 
-@several_writers
-@pytest.mark.slow
-def test_connections_that_go_silent_are_opened_again(world, proxy, monkeypatch, caplog):
+@pytest.fixture
+def impatient(monkeypatch):
     monkeypatch.setattr(stalls, "STUCK_AFTER", 3)
     monkeypatch.setattr(stalls, "_LOOKS", 12)
+
+
+@pytest.fixture
+def silent_at_start(proxy, impatient, monkeypatch):
+    def silence_once(groups):
+        monkeypatch.setattr(preflight, "require_migrated", require_migrated)
+        require_migrated(groups)
+        proxy.silence()
+
+    require_migrated = preflight.require_migrated
+    monkeypatch.setattr(preflight, "require_migrated", silence_once)
+
+
+@several_writers
+@pytest.mark.slow
+def test_a_start_with_no_supervisor_gets_past_a_silent_connection(world, silent_at_start, caplog):
+    publish_numbers(world.declare(), range(3))
+    world.background()
+    world.wait_for_effects(3)
+    assert "has been stuck" in caplog.text
+
+
+@several_writers
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["stream_relay", "stream_consume"])
+def test_a_burst_whose_connection_is_silent_at_its_start_ends(world, silent_at_start, command):
+    world.declare()
+    with pytest.raises(CommandError, match="The database is unreachable"):
+        world.command(command, "--burst")
+
+
+@several_writers
+@pytest.mark.slow
+def test_connections_that_go_silent_are_opened_again(world, proxy, impatient, caplog):
     stream, latch = world.declare(max_attempts=1), world.latch()
     publish_numbers(stream, [0], **latch.data)
     world.background()

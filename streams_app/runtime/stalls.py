@@ -1,15 +1,20 @@
 """Notice a thread that is stuck outside a handler, where no `timeout` applies."""
 
+import logging
 import time
 import traceback
-from collections.abc import Iterable
-from threading import Thread
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from threading import Event, Thread, current_thread
 from types import FrameType
 from typing import NamedTuple
 
 from streams_app.core.masking import mask
 from streams_app.core.threads import stacks
-from streams_app.db.pool import ConnectionPool
+from streams_app.db.pool import ConnectionPool, cut_off_waiting
+from streams_app.runtime.watchdog import in_background
+
+logger = logging.getLogger("streams_app")
 
 STUCK_AFTER = 30.0
 _LOOKS = 15
@@ -25,6 +30,10 @@ class Stall(NamedTuple):
     @property
     def is_in_database(self) -> bool:
         return any(_module(frame).startswith(_DRIVERS) for frame in self.frames[:5])
+
+    def reconnect(self) -> None:
+        in_background(logger.warning, "%sIts connection is opened again.", str(self))
+        in_background(cut_off_waiting)
 
     def __str__(self) -> str:
         lines = ((frame, frame.f_lineno) for frame in reversed(self.frames[:12]))
@@ -64,3 +73,22 @@ class Stalls:
                 if looks in (_LOOKS, _LOOKS + _LOOKS // 3):
                     found.append((Stall(thread, frames), looks == _LOOKS))
         return found
+
+
+@contextmanager
+def reconnecting_if_silent() -> Iterator[None]:
+    """For a call to the database from the thread that otherwise does the watching."""
+
+    def watch() -> None:
+        while not has_ended.wait(STUCK_AFTER / _LOOKS):
+            for stall, is_new in stalls.look([own]):
+                if is_new and stall.is_in_database:
+                    stall.reconnect()
+
+    own, stalls, has_ended = current_thread(), Stalls(), Event()
+    watcher = in_background(watch)
+    try:
+        yield
+    finally:
+        has_ended.set()
+        watcher.join()

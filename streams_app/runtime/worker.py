@@ -23,7 +23,7 @@ from streams_app.db.errors import (
 )
 from streams_app.db.leases import HeldLease
 from streams_app.db.loans import borrow
-from streams_app.db.pool import ConnectionPool, cut_off_waiting
+from streams_app.db.pool import ConnectionPool
 from streams_app.errors import GroupRefused, Refused
 from streams_app.runtime import capacity, naming, predecessors, preflight
 from streams_app.runtime.heartbeats import DatabaseHeartbeat, RedisHeartbeat
@@ -32,7 +32,7 @@ from streams_app.runtime.isolation import InTurn
 from streams_app.runtime.leader.relaying import Relaying
 from streams_app.runtime.lookout import Lookout
 from streams_app.runtime.options import WorkerOptions
-from streams_app.runtime.stalls import Stalls
+from streams_app.runtime.stalls import Stalls, reconnecting_if_silent
 from streams_app.runtime.task import Task
 from streams_app.runtime.watchdog import LONGEST_TRY, Watchdog, in_background
 
@@ -110,7 +110,7 @@ class Worker:
         outage = Outage("Start-up")
         while True:
             try:
-                with borrow(self._pool, home_alias()):
+                with reconnecting_if_silent(), borrow(self._pool, home_alias()):
                     self._build()
                 return True
             except DATABASE_ERRORS as error:
@@ -236,8 +236,7 @@ class Worker:
         own = {*self._tasks, *self._heartbeats, *runners}
         for stall, is_new in self._stalls.look(own.difference(in_calls)):
             if is_new and stall.is_in_database:
-                in_background(logger.warning, "%sIts connection is opened again.", str(stall))
-                in_background(cut_off_waiting)
+                stall.reconnect()
             elif is_new != stall.is_in_database:
                 self._give_up_on(str(stall))
 
