@@ -97,7 +97,8 @@ class System:
                     command, cwd=ROOT, env=self.environment, stdout=log, stderr=log
                 )
             self.allow(self.committed() + 100)
-            self.run_until(lambda one=process: one.poll() is not None, arguments[0])
+            # An audit reads all events so far, which takes minutes late in a long run.
+            self.run_until(lambda one=process: one.poll() is not None, arguments[0], seconds=600)
             if not process.wait():
                 return
         self.surprises.append(f"{arguments[0]} failed; see operator.log")
@@ -118,8 +119,13 @@ class System:
     def _stop(self, name):
         process = self.processes.pop(name)
         process.terminate()
-        if process.wait(60) not in (0, -signal.SIGTERM, -signal.SIGKILL):
-            self.surprises.append(f"{name} stopped with {process.returncode}")
+        try:
+            if process.wait(60) not in (0, -signal.SIGTERM, -signal.SIGKILL):
+                self.surprises.append(f"{name} stopped with {process.returncode}")
+        except subprocess.TimeoutExpired:  # The run fails, but its events are still judged.
+            self.surprises.append(f"{name} did not stop within a minute")
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
     def start(self, name):
         self.starts += 1
@@ -174,8 +180,8 @@ class System:
         deadline = time.monotonic() + seconds
         self.run_busily_until(lambda: time.monotonic() > deadline, "time to pass")
 
-    def run_until(self, condition, what, meanwhile=lambda: None):
-        deadline = time.monotonic() + 120
+    def run_until(self, condition, what, meanwhile=lambda: None, seconds=120):
+        deadline = time.monotonic() + seconds
         while not condition():
             if time.monotonic() > deadline:
                 self.surprises.append(f"waited in vain for {what}")
