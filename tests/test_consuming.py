@@ -233,16 +233,18 @@ def test_a_failed_batch_is_halved_however_long_it_took(world, monkeypatch):
 def test_waiting_for_the_database_is_not_a_handlers_time(world):
     stream, latch = world.declare(group="slow", types=["slow"]), world.latch()
     world.declare(types=["t"], timeout=0.3, max_attempts=1)
-    stream.publish("slow", latch.data)
-    world.relay()
     worker = world.worker()
+    # On SQLite, a group could not start behind the slow handler's lock.
+    stream.publish("t", {"n": 0})
+    wait_for(lambda: world.effects() and not world.pending())
+    stream.publish("slow", latch.data)
     latch.entered()
-    world.redis().xadd("s", {"specversion": "1.0", "id": "e", "type": "t", "data": '{"n":0}'})
+    world.redis().xadd("s", {"specversion": "1.0", "id": "e", "type": "t", "data": '{"n":1}'})
     wait_for(
-        lambda: world.effects() or any(p["time_since_delivered"] > 900 for p in world.pending())
+        lambda: world.effects()[1:] or any(p["time_since_delivered"] > 900 for p in world.pending())
     )
     latch.open()
-    world.wait_for_effects(1)
+    world.wait_for_effects(2)
     assert "timeout" not in worker.log
 
 
