@@ -296,9 +296,10 @@ def fail_handlers(system, rng):
 
 
 def take_service_down(system, rng):
-    """For longer than all of an event's attempts would last."""
+    """For longer than all of an event's attempts would last, and on enough keys for a breaker."""
+    _until_it_goes_on(system)
     system.outage.touch()
-    system.run_for(rng.uniform(5, 6))
+    system.run_busily_for(rng.uniform(5, 6))
     system.outage.unlink()
 
 
