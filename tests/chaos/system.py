@@ -24,6 +24,12 @@ SHORT_TIMERS = {"CLAIM_AFTER": 3, "REDIS_TIMEOUT": 2, "HOUSEKEEPING_EVERY": 2}
 DEFAULT_CLAIM_AFTER = 30
 
 
+def kill_group(process):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
 class System:
     def __init__(
         self, postgres, topology, folder, *, seed, partitions, sabotage, timers, notes_signals=False
@@ -79,9 +85,7 @@ class System:
 
     def __exit__(self, *error):
         for process in self.processes.values():
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            kill_group(process)
         self._proxies.close()
 
     def manage(self, *arguments, **options):
@@ -97,7 +101,7 @@ class System:
                     command, cwd=ROOT, env=self.environment, stdout=log, stderr=log
                 )
             self.allow(self.committed() + 100)
-            # An audit reads all events so far, which takes minutes late in a long run.
+            # An audit reads all events so far, which takes over a minute late in a long run.
             self.run_until(lambda one=process: one.poll() is not None, arguments[0], seconds=600)
             if not process.wait():
                 return
@@ -124,8 +128,7 @@ class System:
                 self.surprises.append(f"{name} stopped with {process.returncode}")
         except subprocess.TimeoutExpired:  # The run fails, but its events are still judged.
             self.surprises.append(f"{name} did not stop within a minute")
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            kill_group(process)
 
     def start(self, name):
         self.starts += 1
