@@ -1,6 +1,7 @@
 """Each fault does its damage, lets the system suffer for a while, and mends only the cause."""
 
 import os
+import re
 import signal
 import time
 import uuid
@@ -65,14 +66,16 @@ def freeze_child(system, rng):
 
 
 def hang_at_start(system, rng):
-    def has_replaced():
-        return sum(log.read_text().count("while it was starting") for log in logs) > before
+    def given_up():
+        logs = system.folder.glob("worker*.log")
+        return sum(len(re.findall(r"hung for \d+ s while it", log.read_text())) for log in logs)
 
-    logs = list(system.folder.glob("worker*.log"))
-    before = sum(log.read_text().count("while it was starting") for log in logs)
+    name, before = ("worker", rng.randrange(2)), given_up()
+    # First, or a child that is still starting would take the hang and be stopped with it.
+    system.stop(name)
     system.stall.touch()
-    system.restart(("worker", rng.randrange(2)))
-    system.run_until(has_replaced, "a start that hangs to be given up")
+    system.start(name)
+    system.run_until(lambda: given_up() > before, "a start that hangs to be given up")
 
 
 def leave_a_program_behind(system, rng):

@@ -114,13 +114,13 @@ class System:
 
     def stop_all(self):
         for name in list(self.processes):
-            self._stop(name)
+            self.stop(name)
 
     def restart(self, name):
-        self._stop(name)
+        self.stop(name)
         self.start(name)
 
-    def _stop(self, name):
+    def stop(self, name):
         process = self.processes.pop(name)
         process.terminate()
         try:
