@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 from django.db import DatabaseError, connections, transaction
+from django.db.models import F
 
 from streams_app import Stream
 from streams_app.broker import Broker, GroupReader
@@ -51,6 +52,35 @@ def test_what_the_database_still_has_comes_first(world, partitions, backlog, red
     assert lost_numbers() == ([] if redis_keeps == "nothing" else list(range(100, 105)))
     assert "rewound" in world.problems()
     assert "Everything is accounted for" in world.command("stream_audit")
+
+
+def test_a_rewind_that_redis_loses_is_made_again(world):
+    stream = world.declare()
+    publish_numbers(stream, range(10), keys=5)
+    world.burst()
+    publish_numbers(stream, range(10, 30), keys=5)
+    world.relay()
+    restore = world.back_up()
+    world.burst()
+    restore()
+    before_the_rewind = world.redis().dump("s")
+    world.command("stream_group", "adopt", "s", "g")  # It rewinds, and applies nothing.
+    world.redis().restore("s", 0, before_the_rewind, replace=True)
+    publish_numbers(stream, range(30, 40), keys=5)
+    world.burst()
+    world.assert_in_order(40)
+    assert not DeadLetter.objects.exists()
+
+
+def test_a_term_that_redis_loses_is_not_taken_for_a_restore(world):
+    stream = world.declare()
+    publish_numbers(stream, range(10), keys=5)
+    world.burst()
+    Checkpoint.objects.update(term=F("term") + 1, number=F("number") + 1)
+    publish_numbers(stream, range(10, 20), keys=5)
+    world.burst()
+    world.assert_in_order(20)
+    assert "rewound" not in world.problems()
 
 
 def test_an_entry_whose_row_is_gone_holds_no_key_and_can_be_replayed(world):

@@ -12,9 +12,14 @@ from streams_app.models import Checkpoint
 
 
 def is_behind(note: RedisCheckpoint | None, row: Checkpoint | None, token: str) -> bool:
-    """Whether Redis's position rests on outcomes that this database does not have."""
+    """Whether Redis's position may rest on outcomes that this database does not have.
+
+    Numbers of different terms say nothing: Redis may have lost the rewind that began ours.
+    """
     return note is not None and (
-        row is None or note.owner.token != token or note.number > row.number
+        row is None
+        or (note.owner.token, note.term) != (token, row.term)
+        or note.number > row.number
     )
 
 

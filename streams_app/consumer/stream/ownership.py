@@ -114,7 +114,8 @@ class Ownership:
         if at is None:
             logger.info("Created group %s on %s", group.name, key.name)
             return [counters.LOST] if row.term else []
-        if behind and not adopt:
+        only_redis_went_back = note and note.term < row.term and start == at.acknowledged
+        if behind and not adopt and not only_redis_went_back:
             text = "The database has gone back in time, so group %s reads %s again from there"
             logger.warning(text, group.name, key.name)
             return [counters.REWOUND]
