@@ -77,6 +77,7 @@ def test_a_term_that_redis_loses_is_not_taken_for_a_restore(world):
     publish_numbers(stream, range(10), keys=5)
     world.burst()
     Checkpoint.objects.update(term=F("term") + 1, number=F("number") + 1)
+    assert "behind" not in world.problems()
     publish_numbers(stream, range(10, 20), keys=5)
     world.burst()
     world.assert_in_order(20)

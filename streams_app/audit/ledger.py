@@ -123,7 +123,7 @@ class Ledger:
                 began,
                 True,
             )
-        if at is None or progress.is_behind(group, partition, state):
+        if at is None or progress.needs_rewind(group, partition, state):
             return Reach(row.through, row.began_after, True)
         # A deleted entry just before a pending one may be about to be restored.
         done = min(at.acknowledged, row.through) if at.pending else at.acknowledged

@@ -15,7 +15,7 @@ from streams_app.errors import GroupRefused, InvalidEvent
 from streams_app.models import PartitionCursor
 from streams_app.operations.figures import GroupStatus, StreamStatus
 from streams_app.outbox.cursor import anchors_of, sent_rows
-from streams_app.outbox.progress import Progress
+from streams_app.outbox.progress import Progress, is_behind
 
 COUNTED_EXACTLY = 20_000
 _NOT_IN_REDIS = GroupState("0-0", 0, None, None)
@@ -87,9 +87,10 @@ class Positions:
             self.stream.is_lost |= at is None and bool(row and row.term)
             self.stream.had_entries |= bool(row and row.through)
             owners[alias] = owners.get(alias) or identity.owner_of(alias)
+            note = state.note_of(group.stored_name)
             try:
-                require_own(key.broker, group, state.note_of(group.stored_name), owners[alias])
-                status.behind |= progress.is_behind(group, key.partition, state)
+                require_own(key.broker, group, note, owners[alias])
+                status.behind |= is_behind(note, row, owners[alias].token)
             except GroupRefused as refusal:
                 status.refusal = str(refusal)
 

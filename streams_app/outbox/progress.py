@@ -8,19 +8,25 @@ from streams_app.core.declarations import Group
 from streams_app.core.entries import to_entry_id
 from streams_app.core.notes import RedisCheckpoint
 from streams_app.db import catalog, identity
+from streams_app.db.checkpoints import CheckpointRow
 from streams_app.models import Checkpoint
 
+Row = Checkpoint | CheckpointRow
 
-def is_behind(note: RedisCheckpoint | None, row: Checkpoint | None, token: str) -> bool:
+
+def is_behind(note: RedisCheckpoint | None, row: Row | None, token: str) -> bool:
+    """Whether the database has gone back since Redis noted its checkpoint."""
+    return note is not None and (
+        row is None or note.owner.token != token or note.number > row.number
+    )
+
+
+def needs_rewind(note: RedisCheckpoint | None, row: Row | None, token: str) -> bool:
     """Whether Redis's position may rest on outcomes that this database does not have.
 
     Numbers of different terms say nothing: Redis may have lost the rewind that began ours.
     """
-    return note is not None and (
-        row is None
-        or (note.owner.token, note.term) != (token, row.term)
-        or note.number > row.number
-    )
+    return is_behind(note, row, token) or bool(note and row and note.term != row.term)
 
 
 def learn_groups(stream: str, keys: Mapping[StreamKey, KeyState]) -> set[str]:
@@ -56,9 +62,9 @@ class Progress:
     def checkpoint(self, group: Group, partition: int) -> Checkpoint | None:
         return self._rows.get((group, partition))
 
-    def is_behind(self, group: Group, partition: int, state: KeyState) -> bool:
+    def needs_rewind(self, group: Group, partition: int, state: KeyState) -> bool:
         note, token = state.note_of(group.stored_name), self._tokens[group.options.using]
-        return is_behind(note, self.checkpoint(group, partition), token)
+        return needs_rewind(note, self.checkpoint(group, partition), token)
 
     def corrected(
         self, partition: int, state: KeyState, own: Iterable[Group] | None = None
@@ -66,7 +72,7 @@ class Progress:
         """Each of its `own` groups that is yet to be rewound is put where its database is."""
         groups = dict(state.groups)
         for group in self.groups if own is None else own:
-            if self.is_behind(group, partition, state):
+            if self.needs_rewind(group, partition, state):
                 row = self.checkpoint(group, partition)
                 groups[group.stored_name] = GroupState(
                     to_entry_id(row.through if row else 0), 0, None, None

@@ -1,7 +1,8 @@
 """The checkpoint behind each XACK.
 
 It commits in the group's database after the outcomes, and is noted in Redis with the XACK. If Redis
-has a higher one than the database, the database has gone back in time.
+has a higher one than the database, the database has gone back in time. If it has one of an earlier
+term, Redis has, and may have lost a rewind.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -43,9 +44,8 @@ class Checkpoints:
                 note
                 and row
                 and known
-                and note.term == row.term == known[0].term
-                and row.server == known[1].server
-                and row.number >= note.number
+                and (row.term, row.server) == (known[1].term, known[1].server)
+                and agrees(note, row, known[0].owner)
             ):
                 self._known[partition] = (note, row)
             else:

@@ -12,13 +12,12 @@ from streams_app.core.entries import position_at
 from streams_app.core.notes import Owner, RedisCheckpoint
 from streams_app.db import checkpoints, counters, identity
 from streams_app.db.catalog import group_identity
-from streams_app.db.checkpoints import CheckpointRow
 from streams_app.db.clock import session_now
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import GroupInUse, GroupRefused
 from streams_app.models import Checkpoint
 from streams_app.outbox.cursor import anchors_of, unsent_rows
-from streams_app.outbox.progress import is_behind
+from streams_app.outbox.progress import Row, is_behind, needs_rewind
 
 logger = logging.getLogger("streams_app")
 
@@ -45,12 +44,8 @@ def require_own(broker: Broker, group: Group, note: RedisCheckpoint | None, owne
         )
 
 
-def agrees(
-    note: RedisCheckpoint | None, row: Checkpoint | CheckpointRow | None, owner: Owner
-) -> bool:
-    if note is None or row is None:
-        return False
-    return note.owner == owner and note.term == row.term and note.number <= row.number
+def agrees(note: RedisCheckpoint | None, row: Row | None, owner: Owner) -> bool:
+    return note is not None and note.owner == owner and not needs_rewind(note, row, owner.token)
 
 
 class Ownership:
@@ -99,7 +94,7 @@ class Ownership:
         start, behind = None, is_foreign or is_behind(note, row, owner.token)
         if at is None:
             start = self._start_of_lost_group(row) if row.term else 0
-        elif behind:
+        elif behind or needs_rewind(note, row, owner.token):
             start = min(row.through, at.acknowledged)
         # Far above every number so far, so that any other copy of the database is now behind.
         term = max(
@@ -114,8 +109,7 @@ class Ownership:
         if at is None:
             logger.info("Created group %s on %s", group.name, key.name)
             return [counters.LOST] if row.term else []
-        only_redis_went_back = note and note.term < row.term and start == at.acknowledged
-        if behind and not adopt and not only_redis_went_back:
+        if behind and not adopt:
             text = "The database has gone back in time, so group %s reads %s again from there"
             logger.warning(text, group.name, key.name)
             return [counters.REWOUND]
