@@ -270,12 +270,12 @@ class World:
 
         wait_for(lambda: Effect.objects.filter(group=group).count() >= count, describe, seconds)
 
-    def assert_in_order(self, count, group="g"):
+    def assert_in_order(self, count, group="g", using="default"):
         """Each n in range(count) took effect once, and in rising order for its key."""
-        by_key = {}
-        for key, n in zip(self.effects(group, "key"), self.effects(group), strict=True):
+        by_key, applied = {}, self.effects(group, using=using)
+        for key, n in zip(self.effects(group, "key", using), applied, strict=True):
             by_key.setdefault(key, []).append(n)
-        assert sorted(self.effects(group)) == list(range(count)), self.effects(group)
+        assert sorted(applied) == list(range(count)), applied
         assert by_key == {key: sorted(numbers) for key, numbers in by_key.items()}, by_key
 
 

@@ -271,8 +271,7 @@ class Consumer:
         self.intake.distrust()
         self._flush(at_once=True)
         self._register()
-        self.checkpoints.establish()
-        self.intake.release_forgotten()
+        self.intake.establish()
         self._watch_at = time.monotonic() + self.host.watch_every
         self._others_may_hold_entries, self._poll_at = True, 0.0
 

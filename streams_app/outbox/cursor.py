@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from django.db.models import Case, F, Q, QuerySet, When
+from django.db.models import Case, F, Max, Q, QuerySet, When
 
 from streams_app.broker import Anchor, Broker, KeyState, StreamKey
 from streams_app.conf import get_settings
@@ -49,6 +49,12 @@ def anchors_of(row: PartitionCursor) -> list[Anchor]:
     sent = sent_rows(row.alias, row.stream, row.partition).filter(position__gt=row.acked_through)
     first = (rows := sent.values_list("position", "event_id")).first()
     return [Anchor(*first), Anchor(*rows.last() or first)] if first else []
+
+
+def earlier_layouts_end(row: PartitionCursor) -> int:
+    """What this key got up to here was sent under another count of partitions."""
+    rows = PartitionCursor.objects.using(row.alias).filter(stream=row.stream, generation__gt=1)
+    return min(rows.aggregate(end=Max("starts_after"))["end"] or 0, row.acked_through)
 
 
 class PartitionWriter:

@@ -24,8 +24,20 @@ local function stay_above(other_ms, other_seq)
 end
 stay_above(ARGV[1], ARGV[2])
 
+-- After a rollback, nobody resends what all groups had acknowledged. One that is rewound later, or is
+-- new, still needs it, and looks for it only where Redis reports a deletion.
+local function hides_a_gap(newest)
+  if #ARGV > 5 or fields_of(newest) then return false end
+  local info = stream_info() or {}
+  local head, deleted = info['first-entry'], info['max-deleted-entry-id']
+  return head and deleted and id_less(head[1], newest) and id_less(deleted, newest)
+end
+local needs_deletion = hides_a_gap(ARGV[1] .. '-' .. ARGV[2])
+
+local function next_id() return string.format('%.0f-%d', ms, seq) end
+
 local function add(before)
-  command[3] = string.format('%.0f-%d', ms, seq)
+  command[3] = next_id()
   local required = #slots - optional
   for i = 1, required do command[slots[i]] = values[before + i] end
   local last = slots[required]
@@ -48,6 +60,12 @@ local function add_first()
   -- The outbox packs an ID into 64 bits, with six digits for the sequence.
   if seq + #values / width >= 999999 then ms, seq = ms + 1, 0 end
   if ms > 9e12 then return {err = 'ERR another producer gave ' .. key .. ' an ID that is not a time'} end
+  if needs_deletion then
+    local added = redis.pcall('XADD', key, next_id(), 'gap', '')
+    if type(added) == 'table' then return added end
+    redis.call('XDEL', key, added)
+    seq = seq + 1
+  end
   return add(0)
 end
 

@@ -1,6 +1,7 @@
 """Find the outbox rows whose entries were taken out of the middle or the head of a stream."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from streams_app.broker import Anchor, StreamKey
@@ -9,7 +10,7 @@ from streams_app.core import codec
 from streams_app.core.entries import to_entry_id, to_position
 from streams_app.db import paging
 from streams_app.models import OutboxEvent, PartitionCursor
-from streams_app.outbox.cursor import lost_rows, sent_rows, unsent_rows
+from streams_app.outbox.cursor import earlier_layouts_end, lost_rows, sent_rows, unsent_rows
 
 _NEVER_SENT = 2**63
 
@@ -38,6 +39,16 @@ def moved_rows(alias: str, cursor: PartitionCursor) -> Iterator[tuple[int, int, 
         ):
             if lost is not None:
                 yield lost, first, row_id
+
+
+def displaced_rows(cursor: PartitionCursor, after: int) -> Iterator[tuple[int, int, int]]:
+    """Resent behind later ones, and confirmed. A rewound or new group meets them again."""
+    rows = sent_rows(cursor.alias, cursor.stream, cursor.partition)
+    rows = rows.filter(position__gt=after, position__lte=cursor.acked_through)
+    for window in paging.windows(rows, "position") if after < cursor.acked_through else ():
+        yield from window.filter(displaced=True).values_list(
+            "lost_position", "first_position", "id"
+        )
 
 
 def _still_in_place(
@@ -70,6 +81,15 @@ def _before_unrecorded(
         yield from (row_id for _, row_id in paging.each(later, "position") if row_id < origin[1])
 
 
+def _in_first_order(rows: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
+    """If half of a resend is lost again, that half was lost further on than the rest."""
+    earliest = {(first, row_id): at for at, first, row_id in sorted(rows, reverse=True)}
+    reached = 0
+    for (first, row_id), at in sorted(earliest.items()):
+        reached = max(reached, at)
+        yield reached, first, row_id
+
+
 def find(
     alias: str, token: str, cursor: PartitionCursor, key: StreamKey, after: int, removed: Removed
 ) -> Sequence[Missing]:
@@ -77,12 +97,25 @@ def find(
     # Read last: the relay sets the flag before it moves the rows that were just looked for.
     cursor.refresh_from_db(using=alias, fields=["has_displaced"])
     # After a plain flush there is neither, and the resend itself comes in order.
-    if cursor.has_displaced or (rows and rows[-1][0] > cursor.acked_through):
-        rows += [row for row in moved_rows(alias, cursor) if after < row[0] <= removed.through]
+    is_moving = cursor.has_displaced or (rows and rows[-1][0] > cursor.acked_through)
+    moved = chain(moved_rows(alias, cursor) if is_moving else (), displaced_rows(cursor, after))
+    rows += [row for row in moved if after < row[0] <= removed.through]
+    rows = list(_in_first_order(rows))
     for gap in sorted(at for at in {removed.head - 1, removed.through} if at > after):
         ids = _before_unrecorded(alias, token, cursor, key, gap)
         rows += [(gap, _NEVER_SENT, row_id) for row_id in ids]
-    found = {
-        id_: Missing(max(at, removed.head - 1), first, id_, alias) for at, first, id_ in rows[::-1]
-    }
-    return list(found.values())
+    found = (Missing(max(at, removed.head - 1), first, id_, alias) for at, first, id_ in rows)
+    return list({one.row_id: one for one in sorted(found, reverse=True)}.values())
+
+
+def before_any_entry(cursor: PartitionCursor, key: StreamKey, after: int) -> Iterator[Missing]:
+    """What the relay has finished with, where no later entry on this key may reveal the gap."""
+    if after >= cursor.acked_through:
+        return
+    state = key.inspect()
+    has_its_end = state.length and to_position(state.last_id) >= cursor.acked_through
+    end = earlier_layouts_end(cursor) if has_its_end else cursor.acked_through
+    rows = sent_rows(cursor.alias, cursor.stream, cursor.partition)
+    rows = rows.filter(position__gt=after, position__lte=end)
+    for position, row_id, first in paging.each(rows, "position", "first_position"):
+        yield Missing(position, first, row_id, cursor.alias)

@@ -237,6 +237,15 @@ class Intake(Source):
         summaries = map(self.reader.summary, self.reader.keys)
         return any(summary.pending > summary.own for summary in summaries)
 
+    def establish(self) -> None:
+        self.checkpoints.establish()
+        try:
+            self._restorer.catch_up(self.checkpoints.through)
+        except BaseException:  # Even a lock's timeout, which puts nothing else in doubt.
+            self.checkpoints.forget()
+            raise
+        self.release_forgotten()
+
     def distrust(self) -> None:
         """After an error nothing in flight can be trusted, and a read may have gone unseen.
 

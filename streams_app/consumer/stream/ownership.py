@@ -2,21 +2,20 @@
 
 import logging
 
-from streams_app.broker import Broker, StreamKey, presence
+from streams_app.broker import Broker, KeyState, StreamKey, presence
 from streams_app.conf import get_settings
 from streams_app.consumer.outboxes import Outboxes
-from streams_app.consumer.stream import laptop
+from streams_app.consumer.stream import gaps, laptop
 from streams_app.core import clock
 from streams_app.core.declarations import Group
 from streams_app.core.entries import position_at
 from streams_app.core.notes import Owner, RedisCheckpoint
-from streams_app.db import checkpoints, counters, identity
-from streams_app.db.catalog import group_identity
+from streams_app.db import catalog, checkpoints, counters, identity
 from streams_app.db.clock import session_now
 from streams_app.db.transactions import guarded_transaction
 from streams_app.errors import GroupInUse, GroupRefused
 from streams_app.models import Checkpoint
-from streams_app.outbox.cursor import anchors_of, unsent_rows
+from streams_app.outbox.cursor import anchors_of, earlier_layouts_end, unsent_rows
 from streams_app.outbox.progress import Row, is_behind, needs_rewind
 
 logger = logging.getLogger("streams_app")
@@ -94,6 +93,7 @@ class Ownership:
         start, behind = None, is_foreign or is_behind(note, row, owner.token)
         if at is None:
             start = self._start_of_lost_group(row) if row.term else 0
+            start = max(start, self._end_of_untrimmed(row, state))
         elif behind or needs_rewind(note, row, owner.token):
             start = min(row.through, at.acknowledged)
         # Far above every number so far, so that any other copy of the database is now behind.
@@ -119,6 +119,12 @@ class Ownership:
         """As early as dedup would absorb. After a failover, IDs may be lower than they were."""
         return min(row.through, position_at(clock.ago(get_settings().shortest_memory - CLOCK_SKEW)))
 
+    def _end_of_untrimmed(self, row: Checkpoint, state: KeyState) -> int:
+        """A rollback can bring back what was trimmed before the group began. It would run late."""
+        confirmed = (cursor.acked_through for _, cursor in self.outboxes.cursors(row.partition))
+        end = min(row.began_after, max(confirmed, default=0))
+        return end if state.length and state.head <= end else 0
+
     def _create_checkpoint(self, key: StreamKey, owner: Owner) -> None:
         """A group is owed what it has yet to read, and all that an outbox has yet to confirm."""
         state = key.inspect()
@@ -126,18 +132,23 @@ class Ownership:
         # A note of our own means that the database has lost this row, and all that came after.
         has_lost_it = at and at.note and owner.is_same_database(at.note.owner)
         position = at.acknowledged if at and not has_lost_it else 0
-        passed, owed = [state.head - 1, position], []
+        passed, owed = [state.head - 1, position], list[int]()
+        record = catalog.group_record(*self.group.stored_as).first()
+        # An outbox on another database still has what the group had done before a restore.
+        if record and record.registered_at and (has_lost_it or not at):
+            owed.append(position_at(clock.to_instant(record.registered_at)))
         for alias, cursor in self.outboxes.cursors(key.partition):
-            passed.append(0 if state.length else cursor.acked_through)
+            passed.append(earlier_layouts_end(cursor) if state.length else cursor.acked_through)
             anchors = anchors_of(cursor)
             owed += [anchor.position - 1 for anchor in anchors]
+            owed += [lost - 1 for lost, _, _ in gaps.displaced_rows(cursor, max(passed))]
             # Entries may have been trimmed whose rows have since moved, or were never recorded.
             is_unsettled = anchors or unsent_rows(alias, cursor.stream).exists()
             if cursor.has_displaced or (is_unsettled and position < state.head):
                 owed.append(cursor.acked_through)
         through = min([max(passed), *owed])
         new = Checkpoint(
-            group_identity=group_identity(*self.group.stored_as),
+            group_identity=catalog.group_identity(*self.group.stored_as),
             partition=key.partition,
             through=through,
             began_after=through,

@@ -4,7 +4,7 @@ import heapq
 import logging
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
 from streams_app.broker import GroupReader
@@ -51,7 +51,8 @@ class Restorer:
             cursor, token = self.outboxes.cursor(alias, partition), self.outboxes.tokens()[alias]
             places = {one.row_id: one.position for one in some}
             for row in chain.from_iterable(load_rows(alias, list(places))):
-                if cursor and partition_of(row.key, cursor.partitions) == partition:
+                is_here = row.state == row.State.SENT and row.partition == partition
+                if is_here or (cursor and partition_of(row.key, cursor.partitions) == partition):
                     yield delivery_of(self.group, row, partition, places[row.id], token)
 
     def pending_entries(self, entries: Sequence[Entry]) -> list[Delivery]:
@@ -67,6 +68,15 @@ class Restorer:
             missing += [Missing(position, 0, row_id, alias) for position, row_id in rows]
         found = {d.entry.id: d for d in self._deliveries(partition, missing)}
         return [found.get(entry.id) or Delivery(self.group, entry) for entry in entries]
+
+    def catch_up(self, through: Callable[[int], int]) -> None:
+        """Before anything is read. A key's earlier events may have been on another partition."""
+        parts = []
+        for partition, key in self.reader.keys.items():
+            for _, cursor in self.outboxes.cursors(partition):
+                missing = gaps.before_any_entry(cursor, key, through(partition))
+                parts.append(self._deliveries(partition, missing))
+        self._store_owed(parts)
 
     def close_gaps(self, held: Sequence[Delivery], removed: Removed, through: int) -> bool:
         """Put in the key queues what is missing before these entries of one partition.
@@ -121,11 +131,14 @@ class Restorer:
                     yield delivery
 
     def _restore(self, held: Sequence[Delivery], missing: Sequence[Missing]) -> None:
-        if not missing:
-            return
-        restored = self._deliveries(held[0].entry.partition, missing)
-        in_order = heapq.merge(self._ahead_of(held, missing), restored, key=lambda d: d.position)
-        count, own = 0, set(held)
+        if missing:
+            restored = self._deliveries(held[0].entry.partition, missing)
+            self._store_owed([self._ahead_of(held, missing), restored], set(held))
+
+    def _store_owed(
+        self, parts: Iterable[Iterator[Delivery]], own: Container[Delivery] = ()
+    ) -> None:
+        in_order, count = heapq.merge(*parts, key=lambda d: d.position), 0
         for chunk in chunks.bounded(in_order, lambda delivery: delivery.size, **CHUNK):
             # Entries are also trimmed for being done, which is no news.
             verdicts = judge(chunk, Subscription(other_types=["*"]))
