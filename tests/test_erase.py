@@ -6,6 +6,7 @@ from streams_app import Reject, Stream
 from streams_app.consumer.stored import requeue
 from streams_app.models import (
     DeadLetter,
+    ErasedRange,
     HandlerState,
     OperatorAction,
     OutboxEvent,
@@ -188,6 +189,23 @@ def test_without_force_an_event_that_comes_meanwhile_is_not_taken(world, monkeyp
         world.command(*ERASE)
     world.burst()
     assert world.effects() == [0, 1]
+
+
+def test_what_an_old_snapshot_brings_back_is_erased_again(world, own_redis):
+    stream = world.declare()
+    publish_numbers(stream, range(3))
+    stream.publish("t", {"n": 3, "address": ADDRESS}, key=KEY)
+    world.burst()
+    own_redis.call("SAVE")
+    world.command(*ERASE)
+    own_redis.stop()
+    own_redis.start()
+    assert ADDRESS in everything_stored(world)
+    world.burst()
+    assert ADDRESS not in everything_stored(world)
+    world.configure(KEEP_OUTBOX=0)
+    world.burst()
+    assert not ErasedRange.objects.exists()
 
 
 @pytest.mark.parametrize("others", [1, 300])

@@ -43,6 +43,20 @@ def node_size(broker: Broker, key: str) -> NodeSize:
     )
 
 
+def run_id(broker: Broker, key: str) -> str:
+    """It changes with every restart or failover. Empty if the server will not say."""
+    try:
+        return _parse_info(broker.call(key, "INFO", "server")).get("run_id", "")
+    except BrokerUnavailable:
+        raise
+    except BrokerError:
+        return ""
+
+
+def _parse_info(reply: bytes) -> dict[str, str]:
+    return dict(line.split(":", 1) for line in reply.decode().splitlines() if ":" in line)
+
+
 def ping(broker: Broker) -> None:
     broker.call("", "PING")
 
@@ -76,8 +90,7 @@ def describe_servers(broker: Broker) -> list[ServerInfo]:
     except BrokerError:
         return [ServerInfo(None, None)]
     servers = []
-    for reply in replies:
-        info = dict(line.split(":", 1) for line in reply.decode().splitlines() if ":" in line)
+    for info in map(_parse_info, replies):
         append_only = info["aof_enabled"] == "1" if "aof_enabled" in info else None
         limit = int(info.get("maxmemory", 0))
         used = int(info.get("used_memory", 0)) / limit if limit else 0

@@ -101,6 +101,8 @@ class Migration(migrations.Migration):
                 ("first_id", models.CharField(max_length=41)),
                 ("last_id", models.CharField(max_length=41)),
                 ("is_open", models.BooleanField()),
+                ("erased_at", InstantField()),
+                ("freed_in", models.CharField(default="", max_length=64)),
             ],
             options={"default_permissions": ()},
         ),

@@ -161,6 +161,9 @@ class ErasedRange(models.Model):
     last_id = models.CharField(max_length=41)
     # It was in the stream's last node, which later entries may have joined.
     is_open = models.BooleanField()
+    erased_at = InstantField()
+    # The run of Redis that has let go of them. A restart or a failover may bring them back.
+    freed_in = models.CharField(max_length=64, default="")
 
     class Meta:
         default_permissions = ()

@@ -1,7 +1,8 @@
 """Make Redis free the bytes of erased entries.
 
 XDEL only marks an entry. Its bytes go with the whole node that holds it, so the entries that may
-share that node are deleted too, as soon as no group needs them.
+share that node are deleted too, as soon as no group needs them. That is done again after a restart
+or a failover of Redis, which may have undone it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from streams_app.core.declarations import registry
 from streams_app.core.entries import Entry, id_order, position_at, to_position
 from streams_app.db import catalog, identity
 from streams_app.db.aliases import home_alias
+from streams_app.db.clock import DatabaseNow
 from streams_app.models import ErasedRange, PartitionCursor
 from streams_app.outbox.cursor import anchors_of
 from streams_app.outbox.progress import Progress
@@ -56,7 +58,8 @@ def note_neighbours(stream: str, key: StreamKey, entry_ids: Sequence[str]) -> No
     for entry_id in entry_ids:
         if not found or id_order(entry_id) > id_order(found[-1].last_id):
             first, _ = _furthest(key, entry_id, node, backward=True)
-            found.append(ErasedRange(stream=stream, partition=key.partition, first_id=first))
+            place = {"stream": stream, "partition": key.partition, "first_id": first}
+            found.append(ErasedRange(**place, erased_at=DatabaseNow()))
         last, found[-1].is_open = _furthest(key, entry_id, node, backward=False)
         found[-1].last_id = entry_id if found[-1].is_open else last
     _ranges().bulk_create(found, batch_size=CHUNK)
@@ -80,13 +83,22 @@ def _dispensable(stream: str, key: StreamKey, aliases: Sequence[str]) -> Callabl
 
 def purge(stream: str, key: StreamKey, aliases: Sequence[str]) -> bool:
     """Return whether no erased entry is left in Redis's memory."""
-    if not (ranges := list(_ranges().filter(stream=stream, partition=key.partition))):
+    own = _ranges().filter(stream=stream, partition=key.partition)
+    if not own.exists():
+        return True
+    run = server.run_id(key.broker, key.name) or "unknown"
+    if not (ranges := list(own.exclude(freed_in=run))):
         return True
     may_go, node = _dispensable(stream, key, aliases), server.node_size(key.broker, key.name)
     freed = [one.id for one in ranges if _free(key, one, node, may_go)]
     for ids in in_chunks(freed):
-        _ranges().filter(id__in=ids).delete()
+        _ranges().filter(id__in=ids).update(freed_in=run)
     return len(freed) == len(ranges)
+
+
+def expired() -> QuerySet[ErasedRange]:
+    freed = _ranges().exclude(freed_in="")
+    return freed.filter(erased_at__lt=DatabaseNow(-get_settings().keep_outbox))
 
 
 def _free(

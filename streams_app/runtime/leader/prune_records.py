@@ -1,4 +1,4 @@
-"""Forget departed workers, old counters, idle destinations and old results of tasks."""
+"""Forget departed workers, idle destinations, and old counters, erasures and results."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -13,6 +13,7 @@ from streams_app.db.aliases import home_alias
 from streams_app.db.clock import DatabaseNow
 from streams_app.db.leases import WORKER_PREFIX
 from streams_app.models import HandlerState, Lease
+from streams_app.outbox import purge
 from streams_app.runtime.leader.batches import delete, raw_delete
 
 LiveWorkers = Mapping[tuple[str, str], Mapping[str, object]]
@@ -33,6 +34,7 @@ def prune(deadline: float) -> bool:
     idle = _idle_destinations()  # Asked again, since a worker may use one at any moment.
     more = delete(idle, deadline, lambda batch: raw_delete(batch & idle))
     more |= delete(counters.expired(), deadline) | delete(periods.expired(), deadline)
+    more |= delete(purge.expired(), deadline)
     return any([_prune_results(deadline), periods.merge_some(), more])
 
 
