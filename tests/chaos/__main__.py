@@ -13,6 +13,7 @@ SHORT = {"events": 10_000, "fault_count": len(FAULTS)}
 SABOTAGED = {"events": 4000, "fault_count": 0}
 LOSSES = ["SIGSTOP a worker", "flush Redis", "make handlers fail", "flush Redis", "roll Redis back"]
 RESTORES = ["SIGSTOP a worker", "restore PostgreSQL", "promote a replica"]
+GOING_BACK = ["take both back", "promote a replica", "roll Redis back", "take both back"]
 CRASHES = {**SABOTAGED, "only": ["crash in a backlog"] * 8}
 # Each run's options, and the violation that it must show.
 RUNS = {
@@ -20,6 +21,7 @@ RUNS = {
     "sentinel": ({**SHORT, "topology": "sentinel"}, None),
     "cluster": ({**SHORT, "topology": "cluster"}, None),
     "crashes": (CRASHES, None),
+    "going-back": ({**SABOTAGED, "only": GOING_BACK * 3}, None),
     "outage": ({"events": 200, "keys": 50, "outage": 45}, None),
     "no-dedup": ({**SABOTAGED, "only": LOSSES, "sabotage": "dedup"}, "doubled"),
     "no-ordering": ({**SABOTAGED, "only": LOSSES, "sabotage": "ordering"}, "out of order"),

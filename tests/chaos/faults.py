@@ -126,6 +126,10 @@ def roll_back(system, rng):
     server = _some_primary(system, rng)
     server.call("SAVE")
     system.run_for(rng.uniform(0.5, 2))
+    _restart(system, server)
+
+
+def _restart(system, server):
     server.stop()
     server.start()
     _settle(system.topology)
@@ -232,6 +236,22 @@ def restore_postgres(system, rng):
     system.postgres.replace_with(backup)
 
 
+def roll_back_around_a_restore(system, rng):
+    """Redis loses entries that the restore makes owed again, and then the rewind itself."""
+    server = _some_primary(system, rng)
+    server.call("SAVE")
+    system.run_busily_for(0.3)
+    backup = system.postgres.back_up()
+    system.run_busily_for(rng.uniform(0.5, 1.5))
+    _restart(system, server)
+    system.run_busily_for(rng.uniform(1, 2))
+    server.call("SAVE")
+    system.postgres.replace_with(backup)
+    since = f"streams_app_checkpoint WHERE term > {time.time_ns() // 1000 - 500_000}"
+    system.run_until(lambda: system.count(since), "a rewind")
+    _restart(system, server)
+
+
 def promote_replica(system, rng):
     """One that has missed the last commits."""
     replica = system.postgres.back_up(replica=True)
@@ -324,6 +344,7 @@ FAULTS = {
     "crash in a backlog": crash_in_a_backlog,
     "restore PostgreSQL": restore_postgres,
     "promote a replica": promote_replica,
+    "take both back": roll_back_around_a_restore,
     "fill Redis for good": fill_with_acknowledged,
     "delete entries": delete_entries,
     "deploy a release": deploy,
