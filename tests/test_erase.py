@@ -203,6 +203,13 @@ def test_what_an_old_snapshot_brings_back_is_erased_again(world, own_redis):
     assert ADDRESS in everything_stored(world)
     world.burst()
     assert ADDRESS not in everything_stored(world)
+    publish_numbers(stream, range(4, 9))
+    world.burst()
+    own_redis.call("SAVE")
+    own_redis.stop()
+    own_redis.start()
+    world.burst()
+    assert len(world.entries()) == 5
     world.configure(KEEP_OUTBOX=0)
     world.burst()
     assert not ErasedRange.objects.exists()

@@ -40,6 +40,11 @@ class Walk:
         first, self.published = self.published, self.published + count
         publish_numbers(self.stream, range(first, self.published), keys)
 
+    def add_foreign(self, key="k0"):
+        data, self.published = f'{{"n": {self.published}}}', self.published + 1
+        fields = {"specversion": "1.0", "id": data, "type": "t", "subject": key, "data": data}
+        self.world.redis().xadd("s", fields)
+
     def relay(self, most=None):
         """A relay that dies after that many events."""
         select, batches = ready.next_batch, [most]
@@ -175,6 +180,9 @@ def test_a_group_on_another_database_is_rewound_past_a_change_of_partitions(
     restore()
     walk.publish(later, keys=5)
     walk.finish()
+    with mock.patch("streams_app.consumer.stream.restore.load_rows") as load_rows:
+        walk.work()
+    assert not load_rows.called
 
 
 def test_a_new_group_gets_what_a_rollback_took_from_among_the_entries(world):
@@ -220,7 +228,7 @@ def test_a_group_leaves_out_what_was_trimmed_before_it_began_and_comes_back(worl
     assert world.effects("later") == [7, 8, 9]
 
 
-@pytest.mark.parametrize("group", ["rewound", "new"])
+@pytest.mark.parametrize("group", ["rewound", "flushed", "new"])
 @pytest.mark.parametrize("removal", ["trim", "delete"])
 def test_a_resend_behind_later_entries_keeps_its_place_once_it_is_confirmed(world, group, removal):
     walk = Walk(world, "other")
@@ -234,6 +242,80 @@ def test_a_resend_behind_later_entries_keeps_its_place_once_it_is_confirmed(worl
     walk.relay()
     walk.work()
     walk.relay()
-    restore() if group == "rewound" else walk.add_group("later")
+    if group == "flushed":
+        world.flush()
+    walk.add_group("later") if group == "new" else restore()
     walk.finish()
     world.assert_in_order(6, walk.groups[-1], "other")
+
+
+def test_a_resend_that_is_deleted_again_holds_back_no_other_gap(world):
+    walk = Walk(world)
+    walk.publish(10)
+    walk.relay()
+    ids = [entry_id for entry_id, _ in world.redis().xrange("s")]
+    world.redis().xdel("s", ids[0])
+    walk.relay()
+    walk.consume(2)
+    world.redis().xdel("s", ids[4], world.state().last_id)
+    walk.consume()
+    walk.finish()
+
+
+def test_a_quiet_outbox_that_changes_its_partitions_late_hides_nothing_from_a_new_group(world):
+    walk = Walk(world)
+    walk.stream.publish("t", {"n": 100}, key="k0", using="other")
+    walk.work()
+    walk.repartition(2)
+    walk.publish(3)
+    walk.work()
+    walk.stream.publish("t", {"n": 101}, key="k0", using="other")
+    walk.work()
+    walk.work()
+    walk.add_group("later")
+    walk.work()
+    assert world.effects("later") == [0, 1, 2, 101]
+
+
+def test_a_lost_end_does_not_pass_another_producers_entry(world):
+    walk = Walk(world, "other")
+    restore = walk.back_up()
+    walk.publish(1)
+    walk.relay()
+    walk.add_foreign()
+    walk.publish(1)
+    walk.relay()
+    roll_back = walk.snapshot()
+    walk.publish(1)
+    walk.work()
+    roll_back()
+    restore()
+    walk.consume()
+    walk.publish(1)
+    walk.finish()
+    assert world.effects(using="other") == list(range(5))
+
+
+def test_half_a_resend_that_is_lost_again_stays_ahead_of_the_rest(world):
+    walk = Walk(world)
+    walk.publish(2)
+    walk.work()
+    roll_back = walk.snapshot()
+    walk.publish(6)
+    walk.relay()
+    roll_back()
+    walk.relay(3)
+    roll_back()
+    walk.add_foreign("another key")
+    walk.relay()
+    walk.finish()
+
+
+def test_a_group_whose_database_lost_its_first_checkpoint_is_still_owed_what_was_trimmed(world):
+    restore = world.back_up("other")
+    walk = Walk(world, "other")
+    walk.publish(6)
+    walk.work()
+    walk.trim("s", 2)
+    restore()
+    walk.finish()

@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 OLDEST = ["django==5.2", "redis==6.0.0"]
 USED_PRIVATELY = ["django", "asgiref", "redis", "psycopg[binary,pool]"]
-MORE_SEEDS = {"TEST_TWIN_SEEDS": "1000"}
+MORE_SEEDS = {"TEST_TWIN_SEEDS": "1000", "TEST_WALKS": "16"}
 VERSIONS = (
     "import django, platform, redis; print(f'Python {platform.python_version()}, '"
     "f'Django {django.__version__}, redis-py {redis.__version__}')"

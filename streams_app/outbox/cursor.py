@@ -52,9 +52,12 @@ def anchors_of(row: PartitionCursor) -> list[Anchor]:
 
 
 def earlier_layouts_end(row: PartitionCursor) -> int:
-    """What this key got up to here was sent under another count of partitions."""
-    rows = PartitionCursor.objects.using(row.alias).filter(stream=row.stream, generation__gt=1)
-    return min(rows.aggregate(end=Max("starts_after"))["end"] or 0, row.acked_through)
+    """The last position that this key got under an earlier count of partitions, or 0."""
+    cursors = PartitionCursor.objects.using(row.alias).filter(stream=row.stream, generation__gt=1)
+    if not (change := cursors.aggregate(at=Max("starts_after"))["at"]):
+        return 0
+    earlier = sent_rows(row.alias, row.stream, row.partition).filter(position__lte=change)
+    return earlier.values_list("position", flat=True).last() or 0
 
 
 class PartitionWriter:

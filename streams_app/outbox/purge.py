@@ -104,8 +104,11 @@ def expired() -> QuerySet[ErasedRange]:
 def _free(
     key: StreamKey, one: ErasedRange, node: NodeSize, may_go: Callable[[Entry], bool]
 ) -> bool:
+    if one.freed_in and not key.entries(one.first_id, one.last_id, count=1):
+        return True
+    is_open = one.is_open or one.freed_in  # A rollback may have made its node the last again.
     last, is_at_end = (
-        _furthest(key, one.last_id, node, backward=False) if one.is_open else (one.last_id, False)
+        _furthest(key, one.last_id, node, backward=False) if is_open else (one.last_id, False)
     )
     ids = []
     for entry in _outward(key, last, backward=True):

@@ -109,6 +109,10 @@ class Checkpoints:
         if (known := self._known.get(partition)) and known[0].term == note.term:
             self._unsaved[partition] = done
 
+    def note_done(self, positions: Mapping[int, int]) -> None:
+        """For events that got their outcomes with no entry to acknowledge."""
+        self._unsaved |= {partition: (0, through) for partition, through in positions.items()}
+
     def has_unsaved(self) -> bool:
         return bool(self._unsaved)
 

@@ -56,10 +56,13 @@ def _still_in_place(
 ) -> Iterator[tuple[int, int, int]]:
     rows = sent_rows(alias, cursor.stream, cursor.partition)
     rows = rows.filter(position__gt=after, position__lte=removed.through)
-    for page in paging.pages(rows, "position", "event_id", "first_position"):
+    resend = ("displaced", "lost_position")
+    for page in paging.pages(rows, "position", "event_id", "first_position", *resend):
         trimmed = page[-1][0] < removed.head
         found = [False] * len(page) if trimmed else key.present([Anchor(r[0], r[2]) for r in page])
-        yield from ((r[0], r[3], r[1]) for r, there in zip(page, found, strict=True) if not there)
+        for (at, row_id, _, first, is_displaced, lost), there in zip(page, found, strict=True):
+            if not there:
+                yield max(lost, after + 1) if is_displaced else at, first, row_id
 
 
 def _before_unrecorded(
@@ -97,7 +100,7 @@ def find(
     # Read last: the relay sets the flag before it moves the rows that were just looked for.
     cursor.refresh_from_db(using=alias, fields=["has_displaced"])
     # After a plain flush there is neither, and the resend itself comes in order.
-    is_moving = cursor.has_displaced or (rows and rows[-1][0] > cursor.acked_through)
+    is_moving = cursor.has_displaced or any(row[0] > cursor.acked_through for row in rows)
     moved = chain(moved_rows(alias, cursor) if is_moving else (), displaced_rows(cursor, after))
     rows += [row for row in moved if after < row[0] <= removed.through]
     rows = list(_in_first_order(rows))
@@ -108,14 +111,13 @@ def find(
     return list({one.row_id: one for one in sorted(found, reverse=True)}.values())
 
 
-def before_any_entry(cursor: PartitionCursor, key: StreamKey, after: int) -> Iterator[Missing]:
-    """What the relay has finished with, where no later entry on this key may reveal the gap."""
+def end_of_hidden(cursor: PartitionCursor, key: StreamKey, after: int) -> int:
+    """How far the relay has finished with rows that no later entry on this key may lead to."""
     if after >= cursor.acked_through:
-        return
+        return 0
     state = key.inspect()
-    has_its_end = state.length and to_position(state.last_id) >= cursor.acked_through
-    end = earlier_layouts_end(cursor) if has_its_end else cursor.acked_through
-    rows = sent_rows(cursor.alias, cursor.stream, cursor.partition)
-    rows = rows.filter(position__gt=after, position__lte=end)
-    for position, row_id, first in paging.each(rows, "position", "first_position"):
-        yield Missing(position, first, row_id, cursor.alias)
+    has_lost_its_end = not state.length or to_position(state.last_id) < cursor.acked_through
+    # Ours would pass another producer's entries. Then the next append or the audit finds the gap.
+    if has_lost_its_end and all(codec.origin(e.fields) for e in key.each(to_entry_id(after))):
+        return cursor.acked_through
+    return earlier_layouts_end(cursor)

@@ -240,7 +240,7 @@ class Intake(Source):
     def establish(self) -> None:
         self.checkpoints.establish()
         try:
-            self._restorer.catch_up(self.checkpoints.through)
+            self.checkpoints.note_done(self._restorer.catch_up(self.checkpoints.through))
         except BaseException:  # Even a lock's timeout, which puts nothing else in doubt.
             self.checkpoints.forget()
             raise

@@ -18,7 +18,7 @@ from streams_app.consumer.stream.gaps import Missing
 from streams_app.consumer.subscription import Subscription
 from streams_app.core import chunks
 from streams_app.core.declarations import Group
-from streams_app.core.entries import Entry, to_position
+from streams_app.core.entries import Entry, to_entry_id, to_position
 from streams_app.core.hashing import partition_of
 from streams_app.models import OutboxEvent
 from streams_app.outbox.cursor import sent_rows
@@ -69,14 +69,22 @@ class Restorer:
         found = {d.entry.id: d for d in self._deliveries(partition, missing)}
         return [found.get(entry.id) or Delivery(self.group, entry) for entry in entries]
 
-    def catch_up(self, through: Callable[[int], int]) -> None:
-        """Before anything is read. A key's earlier events may have been on another partition."""
-        parts = []
+    def catch_up(self, through: Callable[[int], int]) -> dict[int, int]:
+        """Before anything is read. A key's earlier events may have been on another partition.
+
+        Return how far that has brought the partitions that have nothing to read up to there.
+        """
+        parts, reached = [], {}
         for partition, key in self.reader.keys.items():
-            for _, cursor in self.outboxes.cursors(partition):
-                missing = gaps.before_any_entry(cursor, key, through(partition))
+            after, cursors = through(partition), self.outboxes.cursors(partition)
+            end = max((gaps.end_of_hidden(cursor, key, after) for _, cursor in cursors), default=0)
+            if end > after:
+                missing = self._find(partition, after, Removed(head=end + 1))
                 parts.append(self._deliveries(partition, missing))
-        self._store_owed(parts)
+                if not key.entries("-", to_entry_id(end), count=1):
+                    reached[partition] = end
+        self._store_owed(heapq.merge(*parts, key=lambda d: d.first_position))
+        return reached
 
     def close_gaps(self, held: Sequence[Delivery], removed: Removed, through: int) -> bool:
         """Put in the key queues what is missing before these entries of one partition.
@@ -133,12 +141,11 @@ class Restorer:
     def _restore(self, held: Sequence[Delivery], missing: Sequence[Missing]) -> None:
         if missing:
             restored = self._deliveries(held[0].entry.partition, missing)
-            self._store_owed([self._ahead_of(held, missing), restored], set(held))
+            ahead = self._ahead_of(held, missing)
+            self._store_owed(heapq.merge(ahead, restored, key=lambda d: d.position), set(held))
 
-    def _store_owed(
-        self, parts: Iterable[Iterator[Delivery]], own: Container[Delivery] = ()
-    ) -> None:
-        in_order, count = heapq.merge(*parts, key=lambda d: d.position), 0
+    def _store_owed(self, in_order: Iterable[Delivery], own: Container[Delivery] = ()) -> None:
+        count = 0
         for chunk in chunks.bounded(in_order, lambda delivery: delivery.size, **CHUNK):
             # Entries are also trimmed for being done, which is no news.
             verdicts = judge(chunk, Subscription(other_types=["*"]))
