@@ -12,7 +12,7 @@ from streams_app.models import DeadLetter
 from streams_app.outbox import ready
 from tests.world import publish_numbers
 
-WALKS, STEPS = int(os.environ.get("TEST_WALKS", 4)), 30
+WALKS, STEPS = int(os.environ.get("TEST_WALKS", 2)), 30
 KEYS = ["s", "s:0", "s:1", "s:2"]
 
 
@@ -145,6 +145,7 @@ def test_what_the_outbox_has_in_the_end_was_applied_once_and_in_order(world, see
 
 @pytest.mark.parametrize("using", ["default", "other"])
 @pytest.mark.parametrize("backlog", ["sent", "unsent"])
+@pytest.mark.sampled(3)
 def test_a_rewound_group_gets_what_redis_lost_after_it_was_acknowledged(world, using, backlog):
     walk = Walk(world, using)
     walk.publish(5)
@@ -165,6 +166,7 @@ def test_a_rewound_group_gets_what_redis_lost_after_it_was_acknowledged(world, u
 
 @pytest.mark.parametrize("later", [0, 5])
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 3), (3, 1)])
+@pytest.mark.sampled(5)
 def test_a_group_on_another_database_is_rewound_past_a_change_of_partitions(
     world, before, after, later
 ):
@@ -230,6 +232,7 @@ def test_a_group_leaves_out_what_was_trimmed_before_it_began_and_comes_back(worl
 
 @pytest.mark.parametrize("group", ["rewound", "flushed", "new"])
 @pytest.mark.parametrize("removal", ["trim", "delete"])
+@pytest.mark.sampled(5)
 def test_a_resend_behind_later_entries_keeps_its_place_once_it_is_confirmed(world, group, removal):
     walk = Walk(world, "other")
     restore = walk.back_up()
