@@ -246,8 +246,9 @@ def roll_back_around_a_restore(system, rng):
     _restart(system, server)
     system.run_busily_for(rng.uniform(1, 2))
     server.call("SAVE")
+    # Workers can rewind while `replace_with` is still deleting the old files.
+    since = f"streams_app_checkpoint WHERE term > {time.time_ns() // 1000}"
     system.postgres.replace_with(backup)
-    since = f"streams_app_checkpoint WHERE term > {time.time_ns() // 1000 - 500_000}"
     system.run_until(lambda: system.count(since), "a rewind")
     _restart(system, server)
 
