@@ -402,14 +402,15 @@ def test_old_results_go_but_a_business_id_and_a_dead_letters_result_stay(world):
 
 
 def test_results_go_with_an_erased_key(world):
-    done = tasks.echo.using(key="ada").enqueue("ada@example.com")
+    # Not "ada": that is hex, and turns up by chance in the IDs that stay.
+    done = tasks.echo.using(key="mia").enqueue("mia@example.com")
     world.burst()
-    waiting = tasks.plain.using(key="ada").enqueue(n=1, to="ada@example.com")
+    waiting = tasks.plain.using(key="mia").enqueue(n=1, to="mia@example.com")
     with pytest.raises(CommandError, match="--force"):
-        world.command("stream_erase", "--key", "ada")
-    world.command("stream_erase", "--key", "ada", "--force")
+        world.command("stream_erase", "--key", "mia")
+    world.command("stream_erase", "--key", "mia", "--force")
     world.burst()
-    assert "ada" not in json.dumps(list(TaskRecord.objects.values()), default=str)
+    assert "mia" not in json.dumps(list(TaskRecord.objects.values()), default=str)
     assert world.effects() == []
     for result in (done, waiting):
         with pytest.raises(TaskResultDoesNotExist):
