@@ -95,3 +95,14 @@ def test_a_credential_provider_is_asked_again(world, own_redis, monkeypatch):
         assert broker.call("", "ACL", "WHOAMI") == b"first"
         tokens.user = "second"
         wait_for(lambda: broker.call("", "ACL", "WHOAMI") == b"second")
+
+
+def test_a_wait_for_entries_outlasts_one_that_is_deleted_as_it_is_added(world, own_redis):
+    client, after = own_redis.client(), {"s": "0-0"}
+    with Broker() as broker:
+        assert broker.peek(after, 0) == {}
+        wait_for(lambda: client.info("clients")["blocked_clients"] == 1)
+        client.pipeline().xadd("s", {"n": 1}, id="1-0").xdel("s", "1-0").execute()
+        assert broker.peek(after, 1) == {}
+        client.xadd("s", {"n": 2}, id="2-0")
+        assert wait_for(lambda: broker.peek(after, 1)) == {"s": ["2-0"]}

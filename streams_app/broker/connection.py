@@ -249,7 +249,8 @@ class Broker:
         except ERRORS as error:
             self.close()
             raise self._failed(error) from error
-        found = (pair for reply in replies for pair in reply or ())
+        # An entry that is added and deleted in one step ends a read with its key and no entries.
+        found = ((key, entries) for reply in replies for key, entries in reply or () if entries)
         return {key.decode(): [entry[0].decode() for entry in entries] for key, entries in found}
 
     def _keep_peeking(self, keys: Sequence[str], ids: Sequence[str]) -> None:
